@@ -17,6 +17,8 @@ class Run(msgspec.Struct):
     """Up to the first failure, if there was one."""
     message: str | None = None
     case: dict[str, Any] | None = None
+    detail: str = ""
+    """For a false alarm: the traceback, or what the process last printed."""
 
 
 class Entry(msgspec.Struct):

@@ -97,6 +97,7 @@ def _audit_one(job: tuple[str, Settings, bool]) -> tuple[str, Run, list[str] | N
     run = Run(result.seed, result.status, cases, seconds)
     if result.failures:
         run.message, run.case = result.failures[0].message, result.failures[0].case
+        run.detail = result.failures[0].detail if name in catalog.SOUND else ""
     if not with_usual:
         return name, run, None
     function = catalog.KERNELS[name]
