@@ -82,7 +82,9 @@ class Check:
                 self._explore(lanes, slots)
         with slots:
             self._report_suspects()
-        self.tally.conclude(self.worker.backend, self.search.domain, self.settings, self.search.cases)
+        self.tally.conclude(
+            self.worker.backend, self.search.domain, self.settings, self.search.cases, self.worker.stop.is_set()
+        )
         result.seconds = time.monotonic() - started
         if self.worker.stop.is_set():
             result.status = "interrupted"

@@ -82,14 +82,17 @@ class Tally:
         key = key if key in self.result.reasons or len(self.result.reasons) < 20 else f"{status}: other reasons"
         self.result.reasons[key] = self.result.reasons.get(key, 0) + 1
 
-    def conclude(self, backend: Backend, domain: Domain, settings: Settings, wanted: int | None) -> None:
+    def conclude(
+        self, backend: Backend, domain: Domain, settings: Settings, wanted: int | None, hurry: bool = False
+    ) -> None:
+        """In a `hurry`, pairs go uncounted: finding those that a short run missed takes seconds."""
         result = self.result
         if "dv" not in result.largest_share:
             domain = domain.narrowed([equals("backward", False)]) or domain
         coverage = Coverage(domain)
         for case in self.passed:
             coverage.add(case)
-        result.pairs, result.classes = coverage.pairs(), coverage.by_factor()
+        result.pairs, result.classes = (0, 0) if hurry else coverage.pairs(), coverage.by_factor()
         result.not_checked += self._gaps(backend, domain, settings)
         if result.passed:
             result.grade = "standard" if any(result.roundings.values()) else "strict"

@@ -2,6 +2,8 @@ import json
 import shutil
 import statistics
 import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from random import Random
 
@@ -18,7 +20,8 @@ from difftest.settings import Settings
 from difftest.strategies.domain import complete
 from difftest.strategies.spaces import space_of
 from difftest.targets import Target
-from difftest.worker.lock import device_lock
+from difftest.worker.client import Worker
+from difftest.worker.lock import DeviceLock
 
 CHEATS = Path(__file__).parent / "data" / "cheats.py"
 
@@ -119,13 +122,13 @@ def test_a_run_resumes_until_its_kernel_changes(measured, tmp_path):
 @pytest.mark.parametrize("backward", [False, True])
 def test_timing_on_a_gpu(measured, graphs, backward):
     [row] = measured("sdpa.flash", [shape(1024, backward=backward)], device="cuda", graphs=graphs).results[0].rows
-    assert row.status == "passed" and row.clock == ("CUDA graph" if graphs else "device events")
+    assert row.status == "passed" and row.clock == ("CUDA graph" if graphs else "device events"), row
     assert row.memory_bytes >= 1024 * 2 * 64 * 2
 
 
 @pytest.mark.gpu
-def test_work_left_on_another_stream_gets_no_time(measured, kernel):
-    [row] = measured(kernel("ignores_stream"), [shape(2048)], device="cuda").results[0].rows
+def test_work_left_on_another_stream_gets_no_time(measured):
+    [row] = measured("leaves_work_on_a_stream", [shape(2048)], device="cuda").results[0].rows
     assert (row.status, row.ms) == ("failed", None)
 
 
@@ -160,13 +163,32 @@ def test_judges_share_a_device_and_a_timer_has_it_alone(tmp_path, monkeypatch):
 
     def can_take(name, exclusive):
         try:
-            with device_lock(name, exclusive, impatient):
+            with DeviceLock(name, exclusive, impatient):
                 return True
         except Stopped:
             return False
 
-    with device_lock("a", False, impatient):
+    with DeviceLock("a", False, impatient):
         assert (can_take("a", False), can_take("a", True), can_take("b", True)) == (True, False, True)
-    with device_lock("a", True, impatient):
+    with DeviceLock("a", True, impatient):
         assert not can_take("a", False)
     assert can_take("a", True)
+
+
+def test_a_timer_does_not_wait_for_a_compile_and_the_compiler_stands_still(tmp_path, monkeypatch):
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
+    ticks, settings = tmp_path / "ticks", Settings(op="attention", device="cpu")
+    monkeypatch.setenv("TICKS", str(ticks))
+    with Worker(Target(f"{CHEATS}:compiles_until_told"), settings) as worker, ThreadPoolExecutor() as pool:
+        worker.start()
+        worker.device_id = "a"
+        running = pool.submit(worker.run, shape().case)
+        while not ticks.exists():
+            time.sleep(0.01)
+        with DeviceLock("a", True, worker.stop):
+            time.sleep(0.3)
+            before = ticks.stat().st_size
+            time.sleep(0.2)
+            assert ticks.stat().st_size == before and not running.done()
+        ticks.with_suffix(".done").touch()
+        assert running.result().status == "passed"

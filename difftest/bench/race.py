@@ -10,7 +10,7 @@ from ..strategies.case import Case
 from ..strategies.limits import violated
 from ..verdict import NO_MEMORY, Cost, Verdict
 from ..worker.client import Worker
-from ..worker.lock import device_lock
+from ..worker.lock import DeviceLock
 from ..worker.together import together
 
 ROUNDS = 9
@@ -106,7 +106,7 @@ def _time(running: list[tuple[Worker, Lap]], seconds: float, rounds: int) -> Non
     """Backends take turns, and a different one leads each round, so that drift falls on all alike."""
     with ExitStack() as locks:
         for device_id, stop in sorted({worker.device_id or "": worker.stop for worker, _ in running}.items()):
-            locks.enter_context(device_lock(device_id, True, stop))
+            locks.enter_context(DeviceLock(device_id, True, stop))
         for number in range(rounds if running else 0):
             first = number % len(running)
             for worker, lap in running[first:] + running[:first]:

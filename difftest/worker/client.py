@@ -25,7 +25,7 @@ from ..strategies.case import Case
 from ..targets import Target
 from ..verdict import KILLED, Verdict, failed
 from . import boot
-from .lock import device_lock
+from .lock import DeviceLock
 
 _TICK = 0.1
 _JUDGING_TIMEOUT = 1800.0
@@ -196,6 +196,8 @@ class Worker:
         # Compiling in C code cannot be seen, so a variant's first call gets the longer limit. After a restart it gets
         # what it needed before, or a hang would cost that limit again at every step of shrinking.
         variant = (case.backward, self.backend.variant(case, self.settings))
+        if job == "time" and self.device_id and variant[1] and variant not in self._warm:
+            return self._compile_and_time(case, tuning, options)
         limit = timeout * _CALLS.get(job, 1) + (options or {}).get("seconds", 0)
         if variant not in self._first_call_seconds:
             limit = max(limit, self._first_call_limit(declared=bool(variant[1])))
@@ -205,9 +207,9 @@ class Worker:
         self._log.truncate(0)
         self._log.seek(0)
         try:
-            with device_lock(None if job == "lap" else self.device_id, job == "time", self.stop):
+            with DeviceLock(None if job == "lap" else self.device_id, job == "time", self.stop) as lock:
                 request = case, job, dict(tuning or {}), dict(options or {})
-                verdict: Verdict = self._ask(request, limit, self.settings.compile_limit)
+                verdict: Verdict = self._ask(request, limit, self.settings.compile_limit, lock)
             self.printed = _tail(self._log, 10 * _LOG_TAIL)
         except _Lost as lost:
             verdict = lost.verdict
@@ -259,6 +261,17 @@ class Worker:
         self._pipe, self.history, self._warm = None, [], set()
         return int(status) if status else None
 
+    def _compile_and_time(
+        self, case: Case, tuning: Mapping[str, str] | None, options: Mapping[str, Any] | None
+    ) -> Verdict:
+        """Compiling with the device to itself would hold up every other worker, and might wait for a paused one."""
+        first = self.run(case, tuning=tuning, steer=False)
+        if first.status != "passed":
+            return first
+        timed = self.run(case, "time", tuning, steer=False, options=options)
+        timed.compile_seconds += first.compile_seconds
+        return timed
+
     def _first_call_limit(self, declared: bool) -> float:
         if 0.0 in self._first_call_seconds.values():  # a first call has hung already
             return 0.0
@@ -266,7 +279,7 @@ class Worker:
             return self.settings.compile_limit
         return max(_UNSEEN_COMPILE_SECONDS, 6 * self.settings.timeout)
 
-    def _ask(self, request: Any, kernel_limit: float, compile_limit: float) -> Any:
+    def _ask(self, request: Any, kernel_limit: float, compile_limit: float, lock: DeviceLock | None = None) -> Any:
         assert self._pipe
         limits = {"kernel": kernel_limit, "compiling": compile_limit, "judging": _JUDGING_TIMEOUT}
         self._spent = dict.fromkeys(limits, 0.0)
@@ -292,9 +305,20 @@ class Worker:
                 if self._spent[phase] > limits[phase]:
                     self.close()
                     raise _Lost(_timed_out(phase, place, limits[phase]))
+                if phase == "compiling" and lock and lock.keeps_a_timer_waiting():
+                    self._pause_for(lock)
+                    then = time.monotonic()
         wait([self._life], 5)  # let it finish dying, so that its own status is the one reported
         self.printed = _tail(self._log)
         raise _Lost(_died(self.close(), phase, self.printed))
+
+    def _pause_for(self, lock: DeviceLock) -> None:
+        """A compile can take minutes, and while a timer waits for it, every other worker waits for the timer."""
+        self._life.sendall(bytes([signal.SIGSTOP]))
+        try:
+            lock.give_way()
+        finally:
+            self._life.sendall(bytes([signal.SIGCONT]))
 
 
 def _timed_out(phase: str, place: str, limit: float) -> Verdict:

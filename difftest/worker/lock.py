@@ -4,33 +4,58 @@ import fcntl
 import os
 import tempfile
 import threading
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from pathlib import Path
+from typing import Self
 
 from ..errors import Stopped
 
 _TICK = 0.005
 
 
-@contextmanager
-def device_lock(device_id: str | None, exclusive: bool, stop: threading.Event) -> Iterator[None]:
+class DeviceLock:
     """It holds among one user's processes on one machine, and ends with its process. A CPU has no id, and no lock."""
-    with ExitStack() as held:
-        if device_id:
-            with ExitStack() as queue:  # whoever waits for the device stands in its door, so that a timer gets its turn
-                _take(queue, f"{device_id}.door", fcntl.LOCK_EX, stop)
-                _take(held, f"{device_id}.lock", fcntl.LOCK_EX if exclusive else fcntl.LOCK_SH, stop)
-        yield
+
+    def __init__(self, device_id: str | None, exclusive: bool, stop: threading.Event) -> None:
+        self._device_id, self._exclusive, self._stop, self._held = device_id, exclusive, stop, ExitStack()
+
+    def __enter__(self) -> Self:
+        if self._device_id:
+            # Whoever waits for the device stands in its door, so that a timer gets its turn.
+            with ExitStack() as held, ExitStack() as queue:
+                self._take(self._open(queue, "door"), fcntl.LOCK_EX)
+                self._take(self._open(held, "lock"), fcntl.LOCK_EX if self._exclusive else fcntl.LOCK_SH)
+                self._held = held.pop_all()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._held.close()
+
+    def keeps_a_timer_waiting(self) -> bool:
+        if not self._device_id or self._exclusive:
+            return False
+        with ExitStack() as stack:
+            return not _taken(self._open(stack, "door"), fcntl.LOCK_SH)
+
+    def give_way(self) -> None:
+        self._held.close()
+        self.__enter__()
+
+    def _open(self, stack: ExitStack, name: str) -> int:
+        path = Path(tempfile.gettempdir(), f"difftest-{os.getuid()}-{self._device_id}.{name}")
+        file = os.open(path, os.O_RDONLY | os.O_CREAT | os.O_NOFOLLOW, 0o600)
+        stack.callback(os.close, file)
+        return file
+
+    def _take(self, file: int, kind: int) -> None:
+        while not _taken(file, kind):
+            if self._stop.wait(_TICK):
+                raise Stopped
 
 
-def _take(stack: ExitStack, name: str, kind: int, stop: threading.Event) -> None:
-    path = Path(tempfile.gettempdir(), f"difftest-{os.getuid()}-{name}")
-    file = os.open(path, os.O_RDONLY | os.O_CREAT | os.O_NOFOLLOW, 0o600)
-    stack.callback(os.close, file)
-    while True:
-        try:
-            return fcntl.flock(file, kind | fcntl.LOCK_NB)
-        except BlockingIOError:
-            if stop.wait(_TICK):
-                raise Stopped from None
+def _taken(file: int, kind: int) -> bool:
+    try:
+        fcntl.flock(file, kind | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True

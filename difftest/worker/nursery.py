@@ -1,7 +1,8 @@
 """A process that imports torch once and forks a worker on each request, which makes a restart cheap.
 
 It never touches the GPU and starts no thread, so forking is safe. Each worker has a keeper, which reports how the
-worker ended, and kills it and all that it started as soon as the engine hangs up or dies.
+worker ended, passes on the signals that the engine names, and kills it and all that it started as soon as the engine
+hangs up or dies.
 """
 
 import contextlib
@@ -74,14 +75,15 @@ def _watch(pid: int, life: int) -> None:
         with contextlib.suppress(OSError):
             os.killpg(pid, signal.SIGKILL)
 
-    def kill_on_hang_up() -> None:
+    def obey() -> None:
         with contextlib.suppress(OSError):
-            os.read(life, 1)
+            while asked := os.read(life, 1):
+                os.killpg(pid, asked[0])
         kill()
 
     with contextlib.suppress(OSError):
         os.setpgid(pid, pid)
-    threading.Thread(target=kill_on_hang_up, daemon=True).start()
+    threading.Thread(target=obey, daemon=True).start()
     status = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
     kill()
     with contextlib.suppress(OSError):

@@ -1,5 +1,6 @@
 """Kernels for benchmarks: honest ones, and ones that would be faster than they should."""
 
+import os
 import threading
 import time
 
@@ -71,6 +72,24 @@ def stops_waiting(q, k, v, seen=[]):  # noqa: B006
         work.join()
     seen.append(q)
     return out
+
+
+def leaves_work_on_a_stream(q, k, v, streams=[]):  # noqa: B006
+    streams[:] = streams or [torch.cuda.Stream()]
+    streams[0].wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(streams[0]):
+        return honest(q, k, v)
+
+
+def compiles_until_told(q, k, v):
+    def compile(path, deadline):
+        while not os.path.exists(f"{path}.done") and time.monotonic() < deadline:
+            with open(path, "a") as ticks:
+                ticks.write(".")
+            time.sleep(0.01)
+
+    compile(os.environ["TICKS"], time.monotonic() + 30)
+    return honest(q, k, v)
 
 
 def wrong_in_one_timed_call(q, k, v, calls=[]):  # noqa: B006
