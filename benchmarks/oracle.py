@@ -29,7 +29,6 @@ from difftest.references.expected import Expected
 from difftest.references.fused_tilings import GENERAL, TUNED, Options, Tile, candidates
 from difftest.references.kda import recurrence
 from difftest.references.kda_bounds import CHUNK, Tokens
-from difftest.references.kda_chunks import Pass
 from difftest.settings import Settings
 from difftest.strategies.case import Case
 from difftest.strategies.domain import complete
@@ -172,17 +171,22 @@ def attention(size: Size) -> Iterator[Row]:
 
 
 def delta_rule(size: Size) -> Iterator[Row]:
+    from difftest.references import fused_kda
+    from difftest.references.fused_kda_launch import Batch
+
     shape = {"seqlen": (size.kda_tokens,), "heads": size.kda_heads, "v_heads": size.kda_heads, "head_dim": size.width}
     made = values(complete(space_of("kda"), shape | {"dtype": "bfloat16"}), size.device)
-    given = [made[name] for name in ("q", "k", "v", "g", "beta")]
+    given, width = [made[name] for name in ("q", "k", "v", "g", "beta")], max(size.width, CHUNK)
 
     def values_alone() -> None:
         q, k, v, g, beta = (x[0].double() for x in given)
         state = v.new_zeros(1, size.kda_heads, size.width, size.width)
         tokens = Tokens([size.kda_tokens], size.width**-0.5, q, k, v, g, beta[..., None], state, None, state)
-        problem = tokens.chunked(CHUNK)
-        problem.packing.unpack(Pass(problem).results["out"])
+        batch = Batch(tokens, width)
+        batch.unpacked(batch.exact().out)
 
+    if size.device != "cpu" and not fused_kda.proven(width, torch.bfloat16, ("chunks",), True, given[0].device):
+        sys.exit("The fused kernels are not in use, so there is nothing to measure.")
     loop = seconds(lambda: recurrence(*given), size)
     yield Row("KDA: the token loop", loop, "s")
     for what, step, least in (

@@ -12,7 +12,8 @@ import torch
 from torch import Tensor
 
 from .expected import Expected
-from .kda_bounds import Estimate, Model, Tokens, estimates, expected
+from .fused_kda import estimates
+from .kda_bounds import Estimate, Model, Tokens, expected
 
 ROUNDINGS = {
     "chunks": "matmul operands, q * scale and each value head's dq and dk are rounded to the input dtype",
@@ -150,7 +151,7 @@ class Call(NamedTuple):
                 return x.flatten(0, 1)[:, some].double()
 
             shared = torch.arange(heads, device=v.device)[some] // group
-            q_rows, k_rows = (x.flatten(0, 1)[:, shared].double() for x in (q, k))
+            q_rows, k_rows = (x.flatten(0, 1)[:, some if group == 1 else shared].double() for x in (q, k))
             rows = q_rows, k_rows, cut(v), cut(g), cut(beta)[..., None]
             initial, dfinal = (x[:, some].double() for x in states)
             factor = depth**-0.5 if scale is None else scale
@@ -170,7 +171,8 @@ class Call(NamedTuple):
             like |= {} if initial_state is None else {"dinitial_state": initial_state}
         results = {}
         for name, x in like.items():
-            whole = Estimate(*(torch.cat(fields, 1) for fields in zip(*(part[name] for part in parts), strict=True)))
+            fields = zip(*(part[name] for part in parts), strict=True)
+            whole = Estimate(*(torch.cat(each, 1) if parts[1:] else each[0] for each in fields))
             if name in ("dq", "dk") and group > 1:
                 whole = whole.summed(group, x.dtype if model.rounds else None)
             results[name] = expected(whole, x, name.endswith("state") or name[1:] in parameters, model.independent)

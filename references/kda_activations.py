@@ -7,9 +7,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .expected import U32, Expected, underflow
+from .fused_kda import estimates
 from .kda import ROUNDINGS as CORE_ROUNDINGS
 from .kda import Call, check_roundings, check_shape
-from .kda_bounds import CHUNK, Doubt, Estimate, Model, Tokens, estimates
+from .kda_bounds import CHUNK, Doubt, Estimate, Model, Tokens
 
 EPSILON = 1e-6
 

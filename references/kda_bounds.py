@@ -1,6 +1,6 @@
 """Turns the error model of `kda_errors` into a bound for each element and tests for whole heads."""
 
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import torch
@@ -65,6 +65,15 @@ class Estimate(NamedTuple):
         return Estimate(value.sum(2), margin.sum(2), variance.sum(2))
 
 
+class Imitation(NamedTuple):
+    """Some runs of a chunked kernel that rounds."""
+
+    size: int
+    carry: bool
+    merge: bool
+    runs: int
+
+
 class Model:
     """What a kernel may do to inputs of `dtype`."""
 
@@ -72,6 +81,22 @@ class Model:
         self.dtype, self.rounds, self.rounds_state = dtype, bool(roundings), "state" in roundings
         self.independent = independent and "tf32" not in roundings  # truncation errs the same way every time
         self.u = (U_TF32 if dtype == torch.float32 else roundoff(dtype)) if roundings else U32
+        tiny = underflow(dtype if self.rounds else torch.float32) / self.u
+        self.tiny = tiny, max(tiny, NEGLIGIBLE) if self.rounds else tiny
+        self.least_variance = (FLOOR * self.u * self.rounds) ** 2  # for each unit of energy
+
+    def imitations(self, longest: int) -> Iterator[Imitation]:
+        independent = self.independent
+        if self.rounds:
+            yield Imitation(CHUNK, False, independent, RUNS[independent])
+        if self.rounds and not independent:  # errors that repeat grow with the chunk, and show most at its end
+            for size in (CHUNK // 2, CHUNK * 2):
+                if longest > min(size, CHUNK):
+                    yield Imitation(size, False, False, 2)
+            if longest > TILE:  # in runs of its own: with equal keys, merging hides the errors of a full solve
+                yield Imitation(CHUNK, False, True, 2)
+        if self.rounds_state:
+            yield Imitation(SHORTEST_CHUNK, True, independent, RUNS[independent])
 
 
 class Doubt(NamedTuple):
@@ -95,8 +120,7 @@ def estimates(
 ) -> dict[str, Estimate]:
     """Every result of the problem. With `weights`, also `dg_sum`: the sum of `weights * dg` over channels."""
     problem = tokens.chunked(CHUNK)
-    packing, exact, independent = problem.packing, Pass(problem), model.independent
-    tiny = underflow(model.dtype if model.rounds else torch.float32) / model.u
+    packing, exact = problem.packing, Pass(problem)
 
     def unpacked(results: dict[str, Tensor], packing: Packing, power: int = 1) -> dict[str, Tensor]:
         results = {name: x if name.endswith("state") else packing.unpack(x) for name, x in results.items()}
@@ -104,40 +128,27 @@ def estimates(
             results["dg_sum"] = (results["dg"] * weights**power).sum(-1, keepdim=True)
         return results
 
-    packed = energies(problem, exact, tokens.scale, tiny, max(tiny, NEGLIGIBLE) if model.rounds else tiny)
+    packed = energies(problem, exact, tokens.scale, *model.tiny)
     energy = {name: x[0] for name, x in unpacked(packed, packing, 2).items()}
     values = {name: x[0] for name, x in unpacked(exact.results, packing).items()}
     if "dg_sum" in energy:
         energy["dg_sum"] += values["dg_sum"].square()
-    variances = {name: (FLOOR * model.u * model.rounds) ** 2 * x for name, x in energy.items()}
+    variances = {name: model.least_variance * x for name, x in energy.items()}
 
     def typical(found: Tensor, name: str, by_column: bool = True) -> Tensor:
-        squares = (found - values[name]).square_()
-        # Only the first run is on the true grid, so an error that repeats there must not be averaged away.
-        seen = squares.mean(0) if independent else squares.mean(0).maximum(squares[0] / 2)
-        return _pooled(name, seen, energy[name], packing, by_column)
+        return pooled(name, mean_square(found - values[name], model.independent), energy[name], packing, by_column)
 
-    def imitate(problem: Problem, carry: bool, runs: int, merge: bool = independent) -> None:
-        for name, found in unpacked(imitations(problem, model.dtype, carry, merge, runs), problem.packing).items():
+    for size, carry, merge, count in model.imitations(max(tokens.lengths)):
+        own = problem if size == CHUNK else tokens.chunked(size)
+        for name, found in unpacked(imitations(own, model.dtype, carry, merge, count), own.packing).items():
             variances[name] = variances[name].maximum(typical(found, name))
-
-    if model.rounds:
-        imitate(problem, False, RUNS[independent])
-    if model.rounds and not independent:  # errors that repeat grow with the chunk, and show most at its end
-        for size in (CHUNK // 2, CHUNK * 2):
-            if max(tokens.lengths) > min(size, CHUNK):
-                imitate(tokens.chunked(size), False, 2)
-        if max(tokens.lengths) > TILE:  # in runs of its own: with equal keys, merging hides the errors of a full solve
-            imitate(problem, False, 2, merge=True)
-    if model.rounds_state:
-        imitate(tokens.chunked(SHORTEST_CHUNK), True, RUNS[independent])
     for samples, relative_errors in ((doubt.rounded, True), (doubt.shifted, False)):
         if runs := [unpacked(Pass(sample.chunked(CHUNK)).results, packing) for sample in samples]:
             for name, value in values.items():
                 # An absolute error is huge beside a tiny beta's own row, and says nothing about other tokens.
                 by_column = relative_errors or value.shape[-1] == 1
                 variances[name] += typical(torch.cat([run[name] for run in runs]), name, by_column)
-    relative = _float32_error(tokens, problem, doubt)
+    relative = float32_error(tokens, packing.pack(tokens.g.clamp_min(LOWEST_GATE)).sum(-2)[0], doubt)
     results = {}
     for name, value in values.items():
         per_term = relative[..., None, None] if name.endswith("state") else relative[packing.sequence, :, None]
@@ -151,24 +162,29 @@ def estimates(
     return results
 
 
-def _float32_error(tokens: Tokens, problem: Problem, doubt: Doubt) -> Tensor:
+def mean_square(errors: Tensor, independent: bool) -> Tensor:
+    """Over the runs. Only the first is on the true grid, so an error that repeats there must not be averaged away."""
+    squares = errors.square_()
+    return squares.mean(0) if independent else squares.mean(0).maximum(squares[0] / 2)
+
+
+def float32_error(tokens: Tokens, gate_sums: Tensor, doubt: Doubt) -> Tensor:
     """`[sequences, heads]`: the relative error that float32 arithmetic can leave in one term of a result."""
     products = 64 + 8 * max(tokens.k.shape[2], tokens.v.shape[2]) ** 0.5 + doubt.per_term
     # Each token multiplies the state by an exponential whose error need not change sign.
     steps = (2 + doubt.per_step) * torch.tensor(list(tokens.lengths)).to(tokens.g.device, non_blocking=True)[:, None]
     # A decay is the exponential of a difference of two running sums, and has their absolute error as its relative one.
-    sums = problem.packing.pack(tokens.g.clamp_min(LOWEST_GATE)).sum(-2)[0].abs().amax(-1)
-    gates = 8 * F.pad(sums, (0, 0, 0, 1)).amax(0)
+    gates = 8 * F.pad(gate_sums.abs().amax(-1), (0, 0, 0, 1)).amax(0)
     return U32 * (products + steps + gates)
 
 
-def _pooled(name: str, seen: Tensor, energy: Tensor, packing: Packing, by_column: bool) -> Tensor:
+def pooled(name: str, seen: Tensor, energy: Tensor, packing: Packing | None, by_column: bool) -> Tensor:
     """A few runs say little about one element. So take its energy, times the error per energy in its row or column."""
     ratio = (seen / energy).nan_to_num(0.0, 0.0)
     level = ratio.mean(-1, keepdim=True)
     if by_column and name.endswith("state"):
         level = level.maximum(ratio.mean(-2, keepdim=True))
-    elif by_column:
+    elif by_column and packing:
         packed = packing.pack(ratio)
         count = packing.pack(torch.ones_like(ratio[:, :1, :1])).sum(-2, keepdim=True)
         level = level.maximum(packing.unpack((packed.sum(-2, keepdim=True) / count).expand_as(packed))[0])

@@ -23,13 +23,13 @@ from torch import Tensor
 
 from . import fused
 
-_WORTH_COMPILING = 2**21  # elements
+WORTH_COMPILING = 2**21  # elements
 _UNFIT: set[torch.device] = set()
 
 
 def _by_triton(name: str, largest: Tensor, *arguments: Any) -> Any:
     """What this function of `kda_triton` returns, or None where the plain form is to be used."""
-    if not fused.enabled() or largest.numel() < _WORTH_COMPILING or largest.device in _UNFIT:
+    if not fused.enabled() or largest.numel() < WORTH_COMPILING or largest.device in _UNFIT:
         return None
     try:
         from . import kda_triton

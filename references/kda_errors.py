@@ -8,7 +8,12 @@ from torch import Tensor
 from .kda_chunks import Decays, Grid, Pass, Problem, Rounding, diagonal, sum_from
 
 NEGLIGIBLE = 2.0**-32
-"""A decay that the imitations take as zero, and the least size that a rounded decay is given in their energies."""
+"""The least size that a rounded decay is given in the energies."""
+DROPPED = NEGLIGIBLE * 2.0**-12
+"""The imitations take a smaller decay as zero."""
+
+IN_FLOAT32 = {"cpu"}
+"""Where the imitations work in float32. On a GPU float64 is fast, and is the same whether or not TF32 is allowed."""
 
 TILE = 16  # the side of the blocks that a kernel inverts without tensor cores
 
@@ -106,7 +111,13 @@ class Dither(Rounding):
         return self.repeated()(x)
 
     def operand(self, x: Tensor) -> Tensor:
-        return self._place(truncate=self._dtype != torch.bfloat16)(x)  # TF32 is coarser than float16
+        return self.operands()(x)
+
+    def operands(self) -> Grid:
+        return self._place(truncate=self._dtype != torch.bfloat16)  # TF32 is coarser than float16
+
+    def merging(self, size: int) -> Grid | None:
+        return self._place(truncate=True) if self._merge and size > TILE else None
 
     def inverted(self, x: Tensor) -> Tensor:
         # Every other run leaves it alone: with equal keys, rounding it first would hide the rounding of its inverse.
@@ -120,9 +131,8 @@ class Dither(Rounding):
         With similar keys the terms of these products nearly cancel, while truncation shortens every one of them.
         """
         size = overlaps.shape[-1]
-        if size <= TILE or not self._merge:
+        if (cut := self.merging(size)) is None:
             return super().inverse(overlaps)
-        cut = self._place(truncate=True)
         inverse = torch.zeros_like(overlaps)
         _tiles(inverse).copy_(super().inverse(_tiles(overlaps)))
         left, right = cut(overlaps), cut(inverse)
@@ -147,9 +157,8 @@ def _tiles(matrix: Tensor) -> Tensor:
 
 def imitations(p: Problem, dtype: torch.dtype, carry: bool, merge: bool, runs: int) -> dict[str, Tensor]:
     """The results of several chunked kernels that round wherever one may, to `dtype` or, for float32, to TF32."""
-    # A GPU keeps float64, which is fast there and does not depend on whether the process allows TF32.
-    work = torch.float32 if p.q.device.type == "cpu" else torch.float64
-    decays = Decays(*(x.masked_fill(x < NEGLIGIBLE * 2.0**-12, 0.0).to(work) for x in p.decays))
+    work = torch.float32 if p.q.device.type in IN_FLOAT32 else torch.float64
+    decays = Decays(*(x.masked_fill(x < DROPPED, 0.0).to(work) for x in p.decays))
     tensors = {name: x.to(work) for name, x in vars(p).items() if isinstance(x, Tensor)}
     p = replace(p, decays=decays, **tensors)  # type: ignore[arg-type]
     return Pass(p, Dither(dtype, carry, merge, runs, p.q)).results

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from .kda_chunks import Grid, Scan
 
-_KINDS = {torch.float16: 1, torch.bfloat16: 2, torch.float32: 3}
+KINDS = {torch.float16: 1, torch.bfloat16: 2, torch.float32: 3}
 _BLOCK = 2048
 _COLUMNS = 32  # of the state, in one program
 
@@ -18,17 +18,22 @@ def runs_on(device: torch.device) -> bool:
 
 
 @triton.jit
+def narrowed(x, KIND: tl.constexpr):
+    y = x.to(tl.float32)
+    if KIND == 1:
+        y = y.to(tl.float16).to(tl.float32)
+    else:  # on the bits, since Triton's interpreter casts wrongly to bfloat16
+        bits = y.to(tl.int32, bitcast=True)
+        bits = (bits + 0x7FFF + ((bits >> 16) & 1)) & -65536 if KIND == 2 else bits & -8192
+        y = bits.to(tl.float32, bitcast=True)
+    return y.to(x.dtype)
+
+
+@triton.jit
 def _rounded(x, stretches, run, KIND: tl.constexpr):
     if KIND != 0:
         stretch = tl.load(stretches + run)
-        y = (x * stretch).to(tl.float32)
-        if KIND == 1:
-            y = y.to(tl.float16).to(tl.float32)
-        else:  # on the bits, since Triton's interpreter casts wrongly to bfloat16
-            bits = y.to(tl.int32, bitcast=True)
-            bits = (bits + 0x7FFF + ((bits >> 16) & 1)) & -65536 if KIND == 2 else bits & -8192
-            y = bits.to(tl.float32, bitcast=True)
-        x = y.to(x.dtype) / stretch
+        x = narrowed(x * stretch, KIND) / stretch
     return x
 
 
@@ -46,7 +51,7 @@ def rounded(x: Tensor, grid: Grid) -> Tensor:
     result, count = x.new_empty(runs, *x.shape[1:]), x[0].numel()
     with torch.cuda.device_of(x):
         _round[(triton.cdiv(count, _BLOCK) * runs,)](
-            x, result, grid.stretches, count, count if len(x) > 1 else 0, runs, _KINDS[grid.dtype], _BLOCK
+            x, result, grid.stretches, count, count if len(x) > 1 else 0, runs, KINDS[grid.dtype], _BLOCK
         )
     return result
 
@@ -127,8 +132,8 @@ def scanned(scan: Scan, state: Tensor) -> tuple[Tensor, Tensor, Tensor]:
             *(grid and grid.stretches for grid in (scan.read, scan.written, scan.carried)),
             *(sequences, heads, packing.chunks, len(scan.whole), packing.size, depth, width),
             REVERSE=scan.added is not None,
-            STORED=_KINDS[scan.read.dtype] if scan.read else 0,
-            CARRIED=_KINDS[scan.carried.dtype] if scan.carried else 0,
+            STORED=KINDS[scan.read.dtype] if scan.read else 0,
+            CARRIED=KINDS[scan.carried.dtype] if scan.carried else 0,
             DEPTH=max(16, triton.next_power_of_2(depth)),
             COLUMNS=_COLUMNS,
             num_warps=8,

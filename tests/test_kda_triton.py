@@ -22,7 +22,7 @@ SHAPES = [  # lengths, chunk, K, V, the dtype that is rounded to, and whether th
 
 
 def compare(device):
-    kda_chunks._WORTH_COMPILING = 1
+    kda_chunks.WORTH_COMPILING = 1
     random = partial(torch.rand, dtype=torch.float64, generator=torch.Generator().manual_seed(0))
     for lengths, size, depth, width, dtype, carry in SHAPES:
         q, k, g, v, do, beta = (random(sum(lengths), 2, n).to(device) for n in (depth, depth, depth, width, width, 1))
@@ -45,7 +45,7 @@ def test_in_the_interpreter():
 @pytest.mark.gpu
 def test_on_a_gpu(monkeypatch):
     pytest.importorskip("triton")
-    monkeypatch.setattr(kda_chunks, "_WORTH_COMPILING", kda_chunks._WORTH_COMPILING)
+    monkeypatch.setattr(kda_chunks, "WORTH_COMPILING", kda_chunks.WORTH_COMPILING)
     compare("cuda")
 
 

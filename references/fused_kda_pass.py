@@ -1,0 +1,287 @@
+# mypy: allow-untyped-defs, allow-incomplete-defs
+"""Triton kernels for the forward half of `kda_chunks.Pass`, exact or with the roundings of `kda_errors.Dither`.
+
+Everything is float64. Token tensors are `[runs, rows, heads, WIDTH]`, with every sequence starting at a multiple of 128
+rows and zeros as padding. A chunk's triangular matrices are `[runs, rows, heads, size]`, and are unset above the
+diagonal. A *line* is one row of one head. `grids` is `[runs, PLACES, 2]`: each place's stretch, and its reciprocal.
+"""
+
+import triton
+import triton.language as tl
+
+from .kda_triton import narrowed
+
+ROWS = tl.constexpr(64)
+TILE = tl.constexpr(16)
+TF32 = tl.constexpr(3)
+
+# The places where a pass rounds. The two kinds of pairs have a place for each side at each level.
+DIAGONAL, READS, OVERLAPS, MERGED, INVERSE, Q_HEAD, K_TAIL, KEYS = map(tl.constexpr, (0, *range(2, 9)))
+ERASE, VALUES, TARGETS, SEEN, WRITES, CARRIED, WHOLE, QK, KK, PLACES = map(tl.constexpr, (*range(9, 17), 30, 44))
+
+
+@triton.jit
+def _rounded(x, grids, place, KIND: tl.constexpr):
+    if KIND != 0:
+        x = narrowed(x * tl.load(grids + 2 * place), KIND) * tl.load(grids + 2 * place + 1)
+    return x
+
+
+@triton.jit
+def decay(exponent, negligible):
+    x = tl.exp(tl.where(exponent < -110.0, -110.0, exponent))
+    return tl.where(x < negligible, 0.0, x)
+
+
+@triton.jit
+def times(left, right, total):
+    return tl.dot(left, right, total, input_precision="ieee", out_dtype=tl.float64)
+
+
+@triton.jit
+def lower(matrix, row, column, heads, size):
+    """Entries of the matrices of one head. `row` and `column` count from a token that starts a chunk."""
+    inside = (column <= row) & (column >= row & -size)
+    return tl.load(matrix + row * heads * size + (column & size - 1), inside, 0.0)
+
+
+@triton.jit(do_not_specialize=["lines", "heads", "size", "tasks", "groups"])
+def pairs(
+    q,
+    k,
+    sums,
+    beta,
+    reads,
+    overlaps,
+    read_energies,
+    grids,
+    negligible,
+    lines: tl.int64,
+    heads,
+    size,
+    tasks,
+    groups,
+    WIDTH: tl.constexpr,
+    STORED: tl.constexpr,
+    OPERAND: tl.constexpr,
+    RUNS: tl.constexpr,
+    SLICE: tl.constexpr,
+):
+    """A program takes one level for `RUNS` runs: 16 rows that lie in later halves, by 16 that lie in earlier ones.
+
+    Halves of 32 and 64 rows take two and four tasks. The last task is the diagonal.
+    """
+    program = tl.program_id(0)
+    first_run, task, tile = program % groups * RUNS, program // groups % tasks, program // groups // tasks
+    origin, part = (tile // 4 // heads * 2 * ROWS).to(tl.int64) * heads + tile // 4 % heads, tile % 4
+    q, k, sums, beta = q + origin * WIDTH, k + origin * WIDTH, sums + origin * WIDTH, beta + origin
+    grids, matrices, channel = grids + first_run * 2 * PLACES, (first_run * lines + origin) * size, tl.arange(0, SLICE)
+    if task == tasks - 1:
+        for first in range(0, 2 * TILE, 4):
+            token = part * 2 * TILE + first + tl.arange(0, 4)
+            whole_rows = token[:, None] * heads * WIDTH + tl.arange(0, WIDTH)
+            own_q, own_k = tl.load(q + whole_rows), tl.load(k + whole_rows)
+            diagonal = matrices + token * heads * size + (token & size - 1)
+            for run in range(RUNS):
+                own = grids + run * 2 * PLACES
+                terms = _rounded(own_q, own, DIAGONAL, OPERAND) * _rounded(own_k, own, DIAGONAL + 1, OPERAND)
+                tl.store(reads + run * lines * size + diagonal, _rounded(tl.sum(terms, 1), own, READS, STORED))
+                tl.store(overlaps + run * lines * size + diagonal, 0.0)
+                if STORED == 0:
+                    tl.store(read_energies + diagonal, tl.sum(terms * terms, 1))
+    else:
+        level, i = tl.where(task < 5, task, tl.where(task < 7, 5, 6)), part * TILE + tl.arange(0, TILE)
+        half = 1 << level
+        j = i ^ (tl.maximum(task - 3 - half // TILE, 0) * TILE)
+        later, earlier = i + (i & -half) + half, j + (j & -half)
+        after, before = later[:, None] * heads * WIDTH + channel, earlier[:, None] * heads * WIDTH + channel
+        middle = (2 * (i & -half) + half - 1)[:, None] * heads * WIDTH + channel
+        energy = tl.zeros((TILE, TILE), tl.float64)
+        qk, kk = (energy,) * RUNS, (energy,) * RUNS
+        for start in range(0, WIDTH, SLICE):
+            at_middle = tl.load(sums + middle + start)
+            since = decay(tl.load(sums + after + start) - at_middle, negligible)
+            query, key = tl.load(q + after + start) * since, tl.load(k + after + start) * since
+            written = tl.load(k + before + start) * decay(at_middle - tl.load(sums + before + start), negligible)
+            next_qk, next_kk = (), ()
+            for lane in tl.static_range(RUNS):
+                at_level = grids + lane * 2 * PLACES + 4 * level
+                left, right = _rounded(query, at_level, QK, OPERAND), _rounded(written, at_level, QK + 1, OPERAND)
+                next_qk += (times(right, tl.trans(left), qk[lane]),)
+                left, right = _rounded(key, at_level, KK, OPERAND), _rounded(written, at_level, KK + 1, OPERAND)
+                next_kk += (times(right, tl.trans(left), kk[lane]),)
+            qk, kk = next_qk, next_kk
+            if STORED == 0:
+                energy = times(written * written, tl.trans(query * query), energy)
+        cell = later[None, :] * heads * size + (earlier & size - 1)[:, None]  # transposed, as scattered stores like
+        paired, strength = (i >> level)[None, :] == (j >> level)[:, None], tl.load(beta + later * heads)[None, :]
+        for lane in tl.static_range(RUNS):
+            of_run, target, overlap = grids + lane * 2 * PLACES, matrices + lane * lines * size, strength * kk[lane]
+            tl.store(reads + target + cell, _rounded(qk[lane], of_run, READS, STORED), paired)
+            if lane % 2:
+                overlap = _rounded(overlap, of_run, OVERLAPS, STORED)
+            tl.store(overlaps + target + cell, overlap, paired)
+        if STORED == 0:
+            tl.store(read_energies + matrices + cell, energy, paired)
+
+
+@triton.jit
+def _cut(x, grids, merges):
+    return tl.where(merges != 0, _rounded(x, grids, MERGED, TF32), x)
+
+
+@triton.jit(do_not_specialize=["lines", "heads", "size", "merges"])
+def inverses(overlaps, inverse, grids, lines: tl.int64, heads, size, merges):
+    """A program inverts one chunk's matrix, a tile at a time."""
+    chunk, run = tl.program_id(0), tl.program_id(1)
+    origin = (run * lines + (chunk // heads * size).to(tl.int64) * heads + chunk % heads) * size
+    overlaps, inverse, grids = overlaps + origin, inverse + origin, grids + run * 2 * PLACES
+    row, column, down = tl.arange(0, TILE)[:, None], tl.arange(0, TILE)[None, :], heads * size
+    cell, nothing = row * down + column, tl.zeros((TILE, TILE), tl.float64)
+    for i in range(0, size, TILE):
+        tile = tl.load(overlaps + i * down + i + cell, column < row, 0.0)
+        own = tl.where(row == column, 1.0, tl.where(row ^ column == 1, -tile, 0.0))
+        for level in range(1, 4):  # from blocks on the diagonal to blocks of twice their side
+            corners = tl.where((row ^ column) >> level == 1, tile, 0.0)
+            own = times(-own, times(corners, own, nothing), own)
+        tl.store(inverse + i * down + i + cell, own)
+        own = tl.where(row == column, 1.0, _cut(own, grids, merges))
+        for j in range(0, i, TILE):
+            total = nothing
+            for m in range(j, i, TILE):
+                right = _cut(tl.load(inverse + m * down + j + cell), grids, merges)
+                right = tl.where(m + row == j + column, 1.0, right)
+                total = times(_cut(tl.load(overlaps + i * down + m + cell), grids, merges), right, total)
+            tl.store(inverse + i * down + j + cell, times(-own, _cut(total, grids, merges), nothing))
+        tl.debug_barrier()
+
+
+@triton.jit(do_not_specialize=["lines", "heads", "size", "runs"])
+def operands(
+    q,
+    k,
+    v,
+    sums,
+    beta,
+    inverse,
+    q_head,
+    k_tail,
+    erase,
+    targets,
+    grids,
+    negligible,
+    lines: tl.int64,
+    heads,
+    size,
+    runs,
+    WIDTH: tl.constexpr,
+    STORED: tl.constexpr,
+    COLUMNS: tl.constexpr,
+):
+    """What the scan multiplies by. A program takes some columns of 64 rows."""
+    program, blocks = tl.program_id(0), WIDTH // COLUMNS
+    column, run = program % blocks * COLUMNS + tl.arange(0, COLUMNS), program // blocks % runs
+    tile = program // blocks // runs
+    origin, first = (tile // heads // 2 * 2 * ROWS).to(tl.int64) * heads + tile % heads, tile // heads % 2 * ROWS
+    q, k, v, sums = q + origin * WIDTH, k + origin * WIDTH, v + origin * WIDTH, sums + origin * WIDTH
+    grids, own, row = grids + run * 2 * PLACES, run * lines + origin, first + tl.arange(0, ROWS)[:, None]
+    erased = tl.zeros((ROWS, COLUMNS), tl.float64)
+    target = erased
+    for start in range(first & -size, first + ROWS, TILE):
+        token = start + tl.arange(0, TILE)
+        at, strength = token[:, None] * heads * WIDTH + column, tl.load(beta + origin + token * heads)[:, None]
+        so_far, key = tl.load(sums + at), tl.load(k + at)
+        head, ours = decay(so_far, negligible), token[:, None] >= first
+        tail = decay(tl.load(sums + (start | size - 1) * heads * WIDTH + column)[None, :] - so_far, negligible)
+        tl.store(q_head + own * WIDTH + at, _rounded(tl.load(q + at) * head, grids, Q_HEAD, STORED), ours)
+        tl.store(k_tail + own * WIDTH + at, _rounded(key * tail, grids, K_TAIL, STORED), ours)
+        weights = _rounded(lower(inverse + own * size, row, token[None, :], heads, size), grids, INVERSE, STORED)
+        erased = times(weights, _rounded(strength * key * head, grids, KEYS, STORED), erased)
+        target = times(weights, _rounded(strength * tl.load(v + at), grids, VALUES, STORED), target)
+    cell = row * heads * WIDTH + column
+    tl.store(erase + own * WIDTH + cell, _rounded(erased, grids, ERASE, STORED))
+    tl.store(targets + own * WIDTH + cell, _rounded(target, grids, TARGETS, STORED))
+
+
+@triton.jit(do_not_specialize=["lines", "heads", "sequences", "size", "carries"])
+def scan(
+    sums,
+    q_head,
+    k_tail,
+    erase,
+    writes,
+    out,
+    initial,
+    final,
+    states,
+    spans,
+    grids,
+    negligible,
+    lines: tl.int64,
+    heads,
+    sequences,
+    size,
+    carries,
+    WIDTH: tl.constexpr,
+    STORED: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    TOKENS: tl.constexpr,
+    SLICE: tl.constexpr,
+):
+    """A program carries some columns of one head's state through one sequence.
+
+    `writes` holds the targets at first, and `out` gets only what is read from each chunk's first state.
+    """
+    program, run, blocks = tl.program_id(0), tl.program_id(1), WIDTH // COLUMNS
+    column, channel = program % blocks * COLUMNS + tl.arange(0, COLUMNS), tl.arange(0, WIDTH)
+    owner = (program // blocks).to(tl.int64)
+    head, sequence, grids = owner % heads, owner // heads, grids + run * 2 * PLACES
+    cell, down = channel[:, None] * WIDTH + column, tl.arange(0, TOKENS)[:, None] * heads * WIDTH
+    final += (run.to(tl.int64) * sequences * heads + owner) * WIDTH * WIDTH
+    state, inner = tl.load(initial + owner * WIDTH * WIDTH + cell), tl.arange(0, SLICE)
+    for row in range(tl.load(spans + 2 * sequence), tl.load(spans + 2 * sequence + 1), size):
+        whole = decay(tl.load(sums + ((row + size - 1) * heads + head) * WIDTH + channel), negligible)
+        if STORED == 0:
+            seen = states + (row // ROWS * heads + head) * WIDTH * WIDTH
+        else:
+            seen = final
+            if carries:
+                state, whole = _rounded(state, grids, CARRIED, STORED), _rounded(whole, grids, WHOLE, STORED)
+        tl.store(seen + cell, _rounded(state, grids, SEEN, STORED))
+        state *= whole[:, None]
+        tl.debug_barrier()
+        for first in range(0, size, TOKENS):
+            at = (run * lines + (row + first) * heads + head) * WIDTH
+            missing, read = -tl.load(writes + at + (down + column)), tl.zeros((TOKENS, COLUMNS), tl.float64)
+            for start in range(0, WIDTH, SLICE):
+                part = tl.load(seen + ((start + inner)[:, None] * WIDTH + column))
+                missing = times(tl.load(erase + at + (down + start + inner)), part, missing)
+                read = times(tl.load(q_head + at + (down + start + inner)), part, read)
+            tl.store(out + at + (down + column), read)
+            tl.store(writes + at + (down + column), _rounded(-missing, grids, WRITES, STORED))
+        tl.debug_barrier()
+        at = (run * lines + row * heads + head) * WIDTH
+        for start in range(0, size, TILE):
+            token = (start + tl.arange(0, TILE)) * heads * WIDTH
+            keys = tl.load(k_tail + at + (channel[:, None] + token))
+            state = times(keys, tl.load(writes + at + (token[:, None] + column)), state)
+    if carries:
+        state = _rounded(state, grids, CARRIED, STORED)
+    tl.store(final + cell, state)
+
+
+@triton.jit(do_not_specialize=["lines", "heads", "size"])
+def outputs(reads, writes, out, lines: tl.int64, heads, size, WIDTH: tl.constexpr, COLUMNS: tl.constexpr):
+    """Adds what each token reads from its own chunk's writes."""
+    program, blocks = tl.program_id(0), WIDTH // COLUMNS
+    column, tile = program % blocks * COLUMNS + tl.arange(0, COLUMNS), program // blocks
+    own = tl.program_id(1) * lines + (tile // heads // 2 * 2 * ROWS).to(tl.int64) * heads + tile % heads
+    first = tile // heads % 2 * ROWS
+    row = first + tl.arange(0, ROWS)[:, None]
+    cell = out + own * WIDTH + (row * heads * WIDTH + column)
+    total = tl.load(cell)
+    for start in range(first & -size, first + ROWS, TILE):
+        token = start + tl.arange(0, TILE)
+        written = tl.load(writes + own * WIDTH + (token[:, None] * heads * WIDTH + column))
+        total = times(lower(reads + own * size, row, token[None, :], heads, size), written, total)
+    tl.store(cell, total)
