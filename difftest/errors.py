@@ -1,8 +1,12 @@
 """Errors that end in one sentence, not in a traceback."""
 
+import re
+
 from .strategies.space import DomainError, unknown
 
 __all__ = ["DomainError", "NothingToCheck", "Stopped", "Unavailable", "UsageError", "one_line", "unknown"]
+
+_COLOURS = re.compile(r"\x1b\[[\d;]*m")
 
 
 class UsageError(ValueError):
@@ -22,5 +26,5 @@ class Stopped(Exception):
 
 
 def one_line(error: BaseException) -> str:
-    text = " ".join(str(error).split())
+    text = " ".join(_COLOURS.sub("", str(error)).split())
     return f"{type(error).__name__}: {text[:400]}" if text else type(error).__name__

@@ -5,9 +5,12 @@ from dataclasses import dataclass
 from .declare import among
 from .errors import UsageError
 from .strategies.case import Case
+from .strategies.domain import Domain
 from .strategies.limits import matches, parse
 from .strategies.spaces import space_of
 from .verdict import KINDS, Problem
+
+_FATAL = ("crash", "hang", "exit")
 
 
 @dataclass(frozen=True)
@@ -57,9 +60,14 @@ class Known:
     def is_fatal_for(self, case: Case) -> bool:
         """Whether the case may take the process down. Stale strides can send a kernel anywhere in memory."""
         space = space_of(case.op)
-        return (self.kind in ("crash", "hang", "exit") or bool(self.stale)) and matches(
-            space, parse(space, self.where), case
+        return (self.kind in _FATAL or bool(self.stale)) and matches(space, parse(space, self.where), case)
+
+    def leaves_nothing_of(self, domain: Domain) -> bool:
+        """Whether every case of the domain is either not run, or excused whatever values it gives."""
+        total = self.kind in ("mismatch", *_FATAL) and not (
+            self.outputs or self.nonfinite or self.message or self.stale
         )
+        return total and not any(domain.narrowed([limit.negated()]) for limit in parse(domain.space, self.where))
 
     def explains(self, case: Case, problem: Problem) -> bool:
         space = space_of(case.op)

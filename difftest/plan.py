@@ -8,12 +8,13 @@ import math
 import random
 import threading
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from itertools import chain, combinations, product
 
 from .coverage import Class, factors
 from .drawing import draw
+from .known import Known
 from .loaded import Backend
 from .settings import Settings
 from .strategies.case import Case
@@ -35,9 +36,13 @@ class Plan:
         seed: int,
         spent: list[Case],
         place: tuple[int, int] = (0, 1),
+        known: Sequence[Known] = (),
     ) -> None:
-        """The variants of the cases `spent` are among the plan's. `place` is as `part.place_of` gives it."""
-        self.domain, self.seed = domain, seed
+        """The variants of the cases `spent` are among the plan's. `place` is as `part.place_of` gives it.
+
+        No compile or case is spent on a variant that lies wholly within a `known` failure.
+        """
+        self.domain, self.seed, self._known = domain, seed, known
         self._dearest = _DEAREST_GOAL[settings.large]
         self._random = random.Random(seed)
         self._factors = factors(domain)
@@ -49,7 +54,7 @@ class Plan:
         self._groups: list[Domain] = []
         self._lock = threading.Lock()
         found = self._variants(backend, settings, spent, place)
-        self.variants = list(found.values()) or [domain]
+        self.variants = list(filter(self._can_pass, found.values())) or list(found.values()) or [domain]
         self.compiled = list(found)
         """What `Backend.variant` gives in each variant. Empty for a backend that does not specialize."""
 
@@ -80,19 +85,28 @@ class Plan:
         chosen = {backend.variant(case, settings): case for case in spent}
         usual = None if part else self.domain.nearest(self.domain.space.realistic[-1])
         around = usual and self.domain.narrowed(backend.variant_limits(usual, settings))
-        if usual and around and around.least_work() <= around.work and len(chosen) < most:
+        if usual and around and around.least_work() <= around.work and len(chosen) < most and self._can_pass(around):
             chosen.setdefault(backend.variant(usual, settings), usual)  # what models use is never left to chance
         # A variant that is cheap at its smallest leaves room for the fields that still vary.
         cheap = replace(self.domain, work=self.domain.work / 4)
-        for attempt in range(4 * cap):
+        futile = None
+        for attempt in range(4 * cap * (1 + len(self._known))):
             if len(chosen) >= most:
                 break
             group = self._group(cheap)
             if case := draw(group, group, f"{self.seed}/variant {attempt}"):
-                chosen.setdefault(backend.variant(case, settings), case)
+                if self._can_pass(self.domain.narrowed(backend.variant_limits(case, settings)) or self.domain):
+                    chosen.setdefault(backend.variant(case, settings), case)
+                else:
+                    futile = case
+        if futile and not chosen:
+            chosen[backend.variant(futile, settings)] = futile
         self._counts.clear()
         narrowed = {key: self.domain.narrowed(backend.variant_limits(case, settings)) for key, case in chosen.items()}
         return {key: variant for key, variant in narrowed.items() if variant}
+
+    def _can_pass(self, variant: Domain) -> bool:
+        return not any(each.leaves_nothing_of(variant) for each in self._known)
 
     def _shuffled_goals(self) -> list[tuple[Class, ...]]:
         """Small combinations first, so that even a short run completes them. Pairs mostly get covered on the way."""

@@ -73,7 +73,7 @@ class Reducer:
             broken = violated(self.space, self._limits, result)
             if broken is None:
                 return result if self.domain.allows(result) else None
-            free = [name for name in broken.reads + (broken.when.reads if broken.when else ()) if name not in changes]
+            free = [name for each in (broken, *broken.when) for name in each.reads if name not in changes]
             if not free:
                 return None
             name, field = free[0], self.space.fields[free[0]]

@@ -105,12 +105,14 @@ class Search:
         """Saved cases differ between machines, so they shape the plan only if the cap on compiles forces it."""
         known = [casefile.load(Path(each.case)).cases()[-1] for each in self.tally.known if each.case]
         spent = self._given + [case for case in known if case in self.ran]
-        plan = Plan(self.backend, self.domain, self.settings, seed, spent, self._place)
+        outcomes = zip(self.tally.known, self.tally.result.known_failures, strict=True)
+        unmended = [each for each, outcome in outcomes if outcome.still_fails]
+        plan = Plan(self.backend, self.domain, self.settings, seed, spent, self._place, unmended)
         compiled = {*plan.compiled, *(self.backend.variant(case, self.settings) for case in self.ran)}
         if len(compiled) <= self.backend.max_compiles(self.settings) or {*self.ran} <= {*spent}:
             return plan
         self.tally.result.notes.append("to stay within --max-compiles, the plan took up the variants of saved cases")
-        return Plan(self.backend, self.domain, self.settings, seed, self.ran, self._place)
+        return Plan(self.backend, self.domain, self.settings, seed, self.ran, self._place, unmended)
 
     def _lane(self, worker: Worker, plan: Plan, turns: Iterator[Turn]) -> None:
         started, compiling = time.monotonic(), 0.0

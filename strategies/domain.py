@@ -9,7 +9,7 @@ from bisect import bisect_right
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import cache, lru_cache
-from itertools import product
+from itertools import islice, product
 from typing import Any
 
 from .case import Case
@@ -157,7 +157,7 @@ def domain(
         if (narrower := result.narrowed([limit])) and narrower.nearest({}):
             result = replace(narrower, limits=result.limits, usual=(*result.usual, limit))
     # A conditional limit that can never apply need not be looked at again.
-    result = replace(result, ties=tuple(tie for tie in result.ties if not tie.when or result.narrowed([tie.when])))
+    result = replace(result, ties=tuple(tie for tie in result.ties if not tie.when or result.narrowed(tie.when)))
     plainest = result.nearest({})
     if plainest is None or _flaw(space, plainest):
         rest = "no case" if plainest is None else "only cases too large to verify"
@@ -247,20 +247,18 @@ def _revisions(limit: Limit, ties: Iterable[Limit], pools: Mapping[str, Pool]) -
         return _supported(clause, peers, tuple(pools[name] for name in clause.reads))
 
     if limit.when:
-        body, otherwise = _split(limit)
-        if not all(supported(otherwise)):
-            limit = body
-        elif not all(supported(body)):
-            limit = otherwise
-        else:
+        # One of these must hold, so the last that still can is settled.
+        ways = _ways(limit)
+        still_open = list(islice((way for way in ways if all(supported(way))), 2))
+        if len(still_open) > 1:
             return ()
+        limit = still_open[0] if still_open else ways[0]
     return zip(limit.reads, supported(limit), strict=True)
 
 
 @cache
-def _split(limit: Limit) -> tuple[Limit, Limit]:
-    assert limit.when
-    return replace(limit, when=None), limit.when.negated()
+def _ways(limit: Limit) -> tuple[Limit, ...]:
+    return replace(limit, when=()), *(each.negated() for each in limit.when)
 
 
 @lru_cache(maxsize=16384)

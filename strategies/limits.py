@@ -43,7 +43,8 @@ class Limit:
     modulus: int | Term | None
     sign: str
     right: tuple[Any, ...] | Term
-    when: "Limit | None" = None
+    when: tuple["Limit", ...] = ()
+    """It applies only where all of these hold."""
 
     @cached_property
     def reads(self) -> tuple[str, ...]:
@@ -53,7 +54,7 @@ class Limit:
 
     @cached_property
     def involves(self) -> frozenset[str]:
-        return frozenset(self.reads + (self.when.reads if self.when else ()))
+        return frozenset(self.reads).union(*(each.reads for each in self.when))
 
     @cached_property
     def comparison(self) -> bool:
@@ -63,7 +64,7 @@ class Limit:
 
     def holds(self, values: Mapping[str, Any]) -> bool:
         """`values` has plain numbers for lengths: see `Space.sequences`."""
-        if self.when and not self.when.holds(values):
+        if self.when and not all(each.holds(values) for each in self.when):
             return True
         left = self.left(values)
         if self.modulus:
@@ -81,7 +82,7 @@ class Limit:
         modulus = f"%{getattr(self.modulus, 'name', self.modulus)}" if self.modulus else ""
         right = self.right.name if isinstance(self.right, Term) else ",".join(map(spell, self.right))
         sign = "=" if self.sign == "==" and not modulus and not isinstance(self.right, Term) else self.sign
-        return f"{self.left.name}{modulus}{sign}{right}" + (f" if {self.when}" if self.when else "")
+        return f"{self.left.name}{modulus}{sign}{right}" + "".join(f" if {each}" for each in self.when)
 
 
 def equals(name: str, *values: Any) -> Limit:
@@ -114,8 +115,8 @@ def violated(space: Space, limits: Iterable[Limit], case: Case) -> Limit | None:
 
 
 def _parse_one(space: Space, text: str) -> list[Limit]:
-    body, conditional, condition = text.partition(" if ")
-    when = _clause(space, condition) if conditional else None
+    body, *conditions = text.split(" if ")
+    when = tuple(_clause(space, condition) for condition in conditions)
     if re.fullmatch(r"contiguous( ?==? ?(true|1))?", body):
         return [replace(equals(name, "contiguous", "offset"), when=when) for name in space.layouts]
     if re.match(r"contiguous\b", body):

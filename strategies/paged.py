@@ -167,6 +167,12 @@ DECODE = replace(
     PAGED,
     op="attention_decode",
     field_list=_fields([_FEW_QUERIES], [_NUM_SPLITS]),
+    derived={
+        **PAGED.derived,
+        "split_keys": Derived(
+            "keys of one sequence to each split", ("seqlen_k", "num_splits"), lambda keys, splits: keys / max(splits, 1)
+        ),
+    },
     rules=_TWO_CACHES,
     classes={**PAGED.classes, **_DECODING},
     combinations=(*_COMBINATIONS, *_SPLIT_COMBINATIONS, ("num_splits", "window", "sinks")),

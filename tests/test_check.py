@@ -150,3 +150,10 @@ def test_only_what_passed_is_timed_and_set_up_is_not(checked):
 def test_what_the_timed_calls_wrote_is_verified(checked):
     result = checked("wrong_once_timed", time=True, cases=3, shrink_budget=0, where=("seqlen_k<9", "seqlen_q<9"))
     assert result.status == "failed" and not result.timings
+
+
+def test_a_fault_that_spoils_the_probes_does_not_turn_sound_roundings_into_failures(checked):
+    given = {"op": "kda", "mode": "fwd", "dtype": ("bfloat16",), "cases": 6, "shrink_budget": 0}
+    where = ("seqlen=100", "v_heads=1", "batch=1", "calls=once")
+    assert checked("chunked_and_wrong_under_slow_gates", where=(*where, "gates=normal"), **given).grade == "standard"
+    assert checked("chunked_and_wrong_under_slow_gates", where=(*where, "gates=slow"), **given).failed == 6

@@ -4,15 +4,18 @@ from pathlib import Path
 import pytest
 import torch
 
-from difftest import casefile
+from difftest import backends, casefile
 from difftest.config import built_in_known
 from difftest.known import Known
 from difftest.references import attention
-from difftest.replay import replay
+from difftest.replay import fitted, replay
 from difftest.settings import Settings
+from difftest.strategies.limits import matches, parse
+from difftest.strategies.spaces import space_of
 from difftest.strategies.tensors import checksum, values
 from difftest.targets import Target
 from difftest.verdict import Problem
+from difftest.worker.client import Worker
 
 BUILT_IN = {Path(known.case).stem: known for known in built_in_known()}
 
@@ -67,14 +70,19 @@ def test_cases_saved_on_a_gpu_give_the_same_bits_here(name):
     assert checksum(values(saved.cases()[-1])) == saved.checksum
 
 
-@pytest.mark.parametrize("name", BUILT_IN)
-def test_a_sound_kernel_passes_each_saved_case(name):
-    path = Path(BUILT_IN[name].case)
-    saved = casefile.load(path)
-    kernels = {"attention": "eager_float32", "attention_varlen": "varlen_flash", "attention_decode": "decode_eager"}
-    sound = Target(f"difftest.audit.catalog:{kernels[saved.case['op']]}")
-    saved.where = ["head_dim_v>=16"]
-    assert replay(saved, path, sound, Settings(device="cpu")).result.status == "passed"
+SOUND = {"attention": "eager_float32", "attention_varlen": "varlen_flash", "attention_decode": "decode_eager"}
+SOUND |= {"attention_paged": "paged_flash", "mla_decode": "mla_exp2"}
+SOUND |= {"kda": "kda_recurrent", "kda_fused": "kda_fused_recurrent"}
+
+
+@pytest.mark.parametrize("op", sorted({backends.BUILT_IN[known.backend].op for known in BUILT_IN.values()}))
+def test_a_sound_kernel_passes_each_saved_case(op):
+    with Worker(Target(f"difftest.audit.catalog:{SOUND[op]}"), Settings(device="cpu")) as worker:
+        backend = worker.start()
+        for name, known in BUILT_IN.items():
+            if backends.BUILT_IN[known.backend].op == op:
+                cases = [fitted(case, backend) for case in casefile.load(Path(known.case)).cases()]
+                assert worker.run_saved(cases, 1, {}).status == "passed", name
 
 
 SHIFTED = {"shift": -128, "backward": True}
@@ -98,3 +106,10 @@ def test_where_cudnn_gives_nan_the_right_answer_is_finite(fields, tmp_path):
     if torch.cuda.is_available() and torch.backends.cudnn.version() // 100 == 919:
         [failure] = replay(saved, tmp_path, Target("sdpa.cudnn"), Settings(device="cuda")).result.failures
         assert "nan" in failure.message
+
+
+@pytest.mark.parametrize("name", BUILT_IN)
+def test_each_saved_case_meets_the_conditions_of_its_entry(name):
+    known, saved = BUILT_IN[name], casefile.load(Path(BUILT_IN[name].case))
+    space = space_of(saved.case["op"])
+    assert saved.target == known.backend and matches(space, parse(space, known.where), saved.cases()[-1])

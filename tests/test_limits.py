@@ -22,6 +22,12 @@ from difftest.strategies.spaces import SPACES
         ("attention", ["heads==kv_heads", "heads>=40"], lambda c: c.heads == c.kv_heads >= 40),
         ("attention", ["group=3,7", "kv_heads>1"], lambda c: c.heads // c.kv_heads in (3, 7) and c.kv_heads > 1),
         ("attention", ["head_dim<=32 if backward"], lambda c: c.head_dim <= 32 or not c.backward),
+        (
+            "attention",
+            ["group=1 if backward if head_dim_v!=head_dim", "group>1", "backward if causal"],
+            lambda c: c.head_dim_v == c.head_dim or not (c.backward or c.causal),
+        ),
+        ("mla_decode", ["split_keys%64==0", "num_splits=3"], lambda c: not any(n % 192 for n in c.seqlen_k)),
         ("attention", ["seqlen_k>=16000"], lambda c: c.seqlen_k >= 16000),
         (
             "attention",

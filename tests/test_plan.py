@@ -7,6 +7,7 @@ import pytest
 
 from difftest.coverage import Coverage
 from difftest.declare import Declaration
+from difftest.known import Known
 from difftest.loaded import Backend
 from difftest.operators import OPERATORS
 from difftest.plan import Plan
@@ -124,3 +125,15 @@ def test_saved_cases_change_the_plan_only_to_keep_the_cap_on_compiles():
     assert searched(saved=[{"head_dim": first}], **given) == whole
     crowded = searched(saved=[{"head_dim": first}, {"head_dim": second}], **given)
     assert {case.head_dim for case in crowded} == {first, second, 128}
+
+
+def test_no_variant_lies_wholly_in_a_known_failure_unless_all_do():
+    def head_dims(where=(), **entry):
+        settings = Settings(specializes=("head_dim",), max_compiles=12, where=where)
+        backend = Backend("kernel", "attention", Declaration(), (), "", "", (), "cpu", None, {})
+        known = [Known("kernel", "wrong", ("head_dim>32",), **entry)]
+        plan = Plan(backend, backend.domain(settings), settings, 0, [], known=known)
+        return [variant.pools["head_dim"][0] for variant in plan.variants]
+
+    assert max(head_dims()) <= 32 < max(head_dims(outputs=("dq",)))
+    assert len(head_dims(("head_dim>32",))) == 1

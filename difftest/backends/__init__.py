@@ -5,8 +5,8 @@ a decorated kernel, or raises `Unavailable`. An adapter translates conventions a
 never repairs inputs or outputs.
 
 The TOML file has a table `backends.NAME` for each `Entry`, whose keys default to those at the top of the file, and the
-library's faults as `[[known]]`. A fault's range of versions starts where it was seen, and stays open until a release is
-seen to mend it.
+library's faults as `[[known]]`. A fault that several backends share has `cases`, a case file for each, in place of
+`backend` and `case`. Its range of versions starts where it was seen, and stays open until a release is seen to mend it.
 """
 
 import tomllib
@@ -37,6 +37,8 @@ KNOWN: list[dict[str, Any]] = []
 
 for _path in sorted(FOLDER.glob("*.toml")):
     _library = tomllib.loads(_path.read_text("utf-8"))
-    KNOWN += _library.pop("known", [])
+    for _fault in _library.pop("known", []):
+        _cases = _fault.pop("cases", None) or {_fault["backend"]: _fault["case"]}
+        KNOWN += [_fault | {"backend": _name, "case": _case} for _name, _case in _cases.items()]
     for _name, _own in _library.pop("backends").items():
         BUILT_IN[_name] = Entry(_path.stem, **_library | _own)

@@ -18,10 +18,9 @@ def dense(device: str) -> Kernel:
 
     @_declared("attention", library)
     def attention(q: Tensor, k: Tensor, v: Tensor, return_lse: bool, **options: Any) -> Any:
-        wanted = return_lse and _lse_is_plain(options)
         with declining(_LEFT_OUT):
-            result = library.flash_attn_func(q, k, v, return_attn_probs=wanted, **_options(**options))
-        return result[:2] if wanted else result
+            result = library.flash_attn_func(q, k, v, return_attn_probs=return_lse, **_options(**options))
+        return result[:2] if return_lse else result
 
     return attention
 
@@ -65,7 +64,7 @@ def decode(device: str) -> Kernel:
             "cache_seqlens": cache_seqlens,
             "block_table": unless_contiguous(block_table, k_cache),
             "num_splits": num_splits or 0,
-            "return_softmax_lse": return_lse and _lse_is_plain(options),
+            "return_softmax_lse": return_lse,
         }
         return declining(_LEFT_OUT)(lambda: library.flash_attn_with_kvcache(q, k_cache, v_cache, **keywords))
 
@@ -133,18 +132,11 @@ def _options(
     }
 
 
-def _lse_is_plain(options: dict[str, Any]) -> bool:
-    """Under a causal mask, its ALiBi adds `slope * j` to the scores: the same softmax, but another `lse`."""
-    _, right = options["window"] or (-1, -1)
-    return options["alibi_slopes"] is None or not (options["causal"] or right == 0)
-
-
 def _ragged(
     library: Any, arguments: tuple[Any, ...], block_table: Tensor | None, return_lse: bool, options: dict[str, Any]
 ) -> Any:
-    wanted = return_lse and _lse_is_plain(options)
     with declining(_LEFT_OUT):
         result = library.flash_attn_varlen_func(
-            *arguments, block_table=block_table, return_attn_probs=wanted, **_options(**options)
+            *arguments, block_table=block_table, return_attn_probs=return_lse, **_options(**options)
         )
-    return result[:2] if wanted else result
+    return result[:2] if return_lse else result

@@ -12,7 +12,7 @@ from .support import HALF_DTYPES, Kernel, declining, keywords_of, require_module
 from .tables import unless_contiguous
 
 _VERSION_2 = "`flash_attn` here is FlashAttention-2, so give version 4 its own environment, and --python"
-# These turn on the tiles that it picks, or on three settings at once.
+# These turn on the tiles that it picks.
 _REFUSED_BACKWARD = r"GQA backward requires .*|SM90 .* cannot tile|SM90 backward tiles .* shared memory"
 _REFUSED_PAGES = (
     r"Paged KV does not support irregular head dim|Non-TMA paged KV requires .*|SplitKV does not support .*"
@@ -26,7 +26,7 @@ _BLACKWELL = (
 )
 _LIMITS = {
     8: ("backward=false",),
-    9: ("head_dim_v<=256",),
+    9: ("head_dim_v<=256", "group=1 if backward if head_dim_v!=head_dim"),
     10: _BLACKWELL,
     11: _BLACKWELL,
     12: ("softcap=0 if backward", "sinks=false if backward"),
@@ -34,6 +34,12 @@ _LIMITS = {
 _COMPILED = ("dtype", "backward", "head_dim", "head_dim_v", "group", "causal", "softcap", "sinks", "return_lse")
 _WINDOW_SIDES = ("window_left>=0", "window_right>=0")
 _PAGE_IS_A_TILE = "page_size=128"
+_NOT_A_TILE_ON_HOPPER = (
+    "page_size!=128,144 if head_dim<=96",
+    "page_size!=128 if head_dim>96 if head_dim<=128",
+    "page_size!=96,112,128 if head_dim>128 if head_dim<=192",
+    "page_size!=64,80 if head_dim>192",
+)
 
 
 def dense(device: str) -> Kernel:
@@ -133,8 +139,8 @@ def _library(device: str) -> tuple[Any, int]:
 def _declared(op: str, major: int, where: Sequence[str] = (), specializes: Sequence[str] = ()) -> Kernel:
     cached = op in ("attention_decode", "attention_paged")
     if cached and major in (9, 10, 11):
-        other_loads = "page_size!=128" if major > 9 else "page_size!=64,80,96,112,128,144"
-        where = [*where, *(f"{width}%16==0 if {other_loads}" for width in ("head_dim", "head_dim_v"))]
+        other_loads = _NOT_A_TILE_ON_HOPPER if major == 9 else ("page_size!=128",)
+        where = [*where, *(f"{width}%16==0 if {when}" for width in ("head_dim", "head_dim_v") for when in other_loads)]
     fp8 = major == 10 and not cached
     declare = backend(
         op=op,

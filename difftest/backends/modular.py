@@ -48,10 +48,7 @@ def flash(device: str) -> Kernel:
         op="attention",
         version=version_of("max"),
         dtypes=["bfloat16"] if torch.version.hip else HALF_DTYPES,
-        where=[
-            *("backward=false", "contiguous", f"head_dim={head_dims}", "window_right=-1 if causal=false"),
-            *("seqlen_q<=seqlen_k if causal", "seqlen_q<=seqlen_k if window_left>=0"),  # positions are unsigned
-        ],
+        where=["backward=false", "contiguous", f"head_dim={head_dims}", "window_right=-1 if causal=false"],
         specializes=["dtype", "heads", "kv_heads", "head_dim", "causal", "window_left", "scale"],
         max_compiles=4,
     )

@@ -99,7 +99,7 @@ def _declared(split: bool, where: list[str], size: str) -> Kernel:
         dtypes=["float16"],
         where=["seqlen_q=1", *_HEADS, *_ROPE, "contiguous", "num_splits>1" if split else "num_splits<=1", *where],
         specializes=["batch", "heads", "head_dim", "head_dim_v", "scale", size, *["num_splits"] * split],
-        max_compiles=8,
+        max_compiles=12,
     )
 
 

@@ -50,7 +50,7 @@ def loosened(head: Worker, base: Worker) -> Iterator[str]:
 
 def _outside(limit: Limit, within: Domain) -> Domain | None:
     """Past the default sizes if need be, since `seqlen_k<=8192` takes something away too."""
-    opposite = [replace(limit, when=None).negated(), *filter(None, [limit.when])]
+    opposite = [replace(limit, when=()).negated(), *limit.when]
     try:
         return within.narrowed(opposite) or domain(within.space, [*within.limits, *opposite], work=within.work)
     except DomainError:

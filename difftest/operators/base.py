@@ -77,6 +77,10 @@ class Operator(ABC):
     def granted(self, case: Case, run: RunProbe, allows: Callable[[Case], bool]) -> frozenset[str]:
         """The roundings that this kernel is allowed: the harmless ones, and those that it shows at this shape."""
 
+    def granted_beside_a_fault(self, case: Case, run: RunProbe) -> frozenset[str]:
+        """The roundings that easier inputs show, where a fault at the commonest of shapes spoils `granted`'s probes."""
+        return frozenset()
+
     @abstractmethod
     def misreadings(self, case: Case, arguments: Arguments) -> Iterator[tuple[str, Arguments]]:
         """Common mistakes, each with the changed arguments for which the reference makes it too."""

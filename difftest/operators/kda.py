@@ -47,6 +47,8 @@ def exact_fused(q, k, v, g, beta, A_log, dt_bias, lower_bound=None, **others):
 _LONG_LIVED = {"gates": "slow", "keys": "normal", "betas": "normal", "values": "normal"}
 """Recipes under which a state lives long, which shows whether operands are rounded at all."""
 
+_SHORT_LIVED = {"gates": "normal", "betas": "low"}
+
 
 class Kda(Operator):
     op = "kda"
@@ -99,6 +101,14 @@ class Kda(Operator):
         if probe is None or probe.passes(()) or not probe.passes(rungs[-1]):
             return frozenset()
         return frozenset(rungs[0] if _keeps_state(case, run, allows) else rungs[-1])
+
+    def granted_beside_a_fault(self, case: Case, run: RunProbe) -> frozenset[str]:
+        possible = self.possible(case.dtype)
+        hard = run(case.replace(**_LONG_LIVED))
+        if hard is None or hard.passes(possible):
+            return frozenset()
+        easy, usual = run(case.replace(**_LONG_LIVED | _SHORT_LIVED)), possible - {"state", "tanh"}
+        return usual if easy and easy.passes(usual) and not easy.passes(()) else frozenset()
 
     def misreadings(self, case: Case, arguments: Arguments) -> Iterator[tuple[str, Arguments]]:
         if case.scale != "default":

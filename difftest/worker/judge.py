@@ -3,7 +3,7 @@
 from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import partial
-from itertools import compress
+from itertools import chain, compress
 
 import torch
 from torch import Tensor
@@ -126,9 +126,13 @@ class Judge:
         """The fewest granted roundings that explain the error; or all that are granted, if they do not."""
         explicable = seen.passes(self.operator.possible(seen.case.dtype))
         allowed = start
-        for probe in self._probes(seen.case):
+        general = self._general_probe(seen.case)
+        for probe in chain(filter(None, [general]), self._own_probes(seen.case)):
             if probe not in self._granted:
-                self._granted[probe] = self.operator.granted(probe, self._run, partial(self.allows, like=probe))
+                granted = self.operator.granted(probe, self._run, partial(self.allows, like=probe))
+                if probe is general and not granted:  # the search cannot miss a fault that shows there
+                    granted = self.operator.granted_beside_a_fault(probe, self._run)
+                self._granted[probe] = granted
             allowed |= self._granted[probe]
             if not explicable:
                 break
@@ -140,12 +144,13 @@ class Judge:
                 break
         return allowed
 
-    def _probes(self, case: Case) -> Iterable[Case]:
-        """First a shape that is the same for every case of a variant, then this case's own."""
+    def _general_probe(self, case: Case) -> Case | None:
+        """A shape that is the same for every case of a variant."""
         kept = {name: case[name] for name in ("dtype", "backward", "scale")}
         usual = self.domain.narrowed(self.backend.variant_limits(case, self.settings))
-        if usual and (general := usual.nearest({**self.backend.space.probe, **kept})):
-            yield general
+        return usual and usual.nearest({**self.backend.space.probe, **kept})
+
+    def _own_probes(self, case: Case) -> Iterable[Case]:
         for name, value in self.operator.distractions.items():
             plainer = case.replace(**{name: value}) if name in case else case
             if self.allows(plainer, like=case):

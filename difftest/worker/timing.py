@@ -1,5 +1,6 @@
 """Times a call that has passed, and keeps what every timed call returned for the judge."""
 
+import gc
 import math
 import statistics
 import time
@@ -136,7 +137,11 @@ class Stopwatch:
         self._forget_results()
         torch.cuda.reset_peak_memory_stats()
         before = torch.cuda.memory_allocated()
-        self._both()
+        gc.disable()  # an earlier case's tensors, freed meanwhile, would hide this one's
+        try:
+            self._both()
+        finally:
+            gc.enable()
         return torch.cuda.max_memory_allocated() - before
 
     def _forget_results(self) -> None:

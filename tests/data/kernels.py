@@ -261,3 +261,10 @@ def needs_more(q, k, v, is_causal):
 
 def too_few(q, k, causal=False):
     pass
+
+
+def chunked_and_wrong_under_slow_gates(q, k, v, g, beta):
+    from difftest.audit.catalog import kda_tensor_cores
+
+    out, _ = kda_tensor_cores(q, k, v, g, beta, q.shape[3] ** -0.5, None, None, False)
+    return out * (2 if g.mean() > -0.1 else 1)
