@@ -16,7 +16,7 @@ MOST_FINDINGS = 6
 _REPEATS = 8
 """Suspects that may shrink to a bug already found before the rest are taken to be more of the same."""
 _SLOW = {"hang": _REPEATS, "crash": 4, "exit": 4}
-_RECIPES = ("logits", "values", "gates", "keys", "betas", "dtype", "gate_min", "scale")
+_RECIPES = ("logits", "values", "gates", "keys", "betas", "norms", "gate_params", "dtype", "gate_min", "scale")
 """Fields that can make a fault visible without being its cause."""
 
 
