@@ -35,30 +35,27 @@ class Seeded(PrimitiveProvider):
 
 # This registry and `PrimitiveProvider` are how Hypothesis's manual says to add a backend, in spite of their path.
 AVAILABLE_PROVIDERS["difftest"] = f"{__name__}.Seeded"
+_SETTINGS = hypothesis.settings(
+    backend="difftest",
+    max_examples=2,
+    database=None,
+    deadline=None,
+    derandomize=False,
+    phases=[Phase.generate],
+    suppress_health_check=list(HealthCheck),
+    verbosity=Verbosity.quiet,
+)
 
 
 def draw(group: Domain, siblings: Domain, seed: str) -> Case | None:
     """Hypothesis always starts with its simplest example, so it is offered a simpler one than any case."""
     drawn: list[Case | None] = []
 
-    @hypothesis.seed(seed)
-    @hypothesis.settings(
-        backend="difftest",
-        max_examples=2,
-        database=None,
-        deadline=None,
-        derandomize=False,
-        phases=[Phase.generate],
-        suppress_health_check=list(HealthCheck),
-        verbosity=Verbosity.quiet,
-    )
-    @hypothesis.given(
-        strategies.integers(0, 2**62).flatmap(lambda n: cases_in(group, siblings) if n else strategies.none())
-    )
-    def collect(case: Case | None) -> None:
+    def collect(case: Case | None) -> None:  # not decorated, since Hypothesis reads all its source on every run
         drawn.append(case)
 
+    offered = strategies.integers(0, 2**62).flatmap(lambda n: cases_in(group, siblings) if n else strategies.none())
     with _lock, contextlib.suppress(Unsatisfiable):
         _chance.seed(seed)
-        collect()
+        hypothesis.seed(seed)(_SETTINGS(hypothesis.given(offered)(collect)))()
     return drawn[-1] if drawn else None

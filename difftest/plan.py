@@ -46,7 +46,7 @@ class Plan:
         self._dearest = _DEAREST_GOAL[settings.large]
         self._random = random.Random(seed)
         self._factors = factors(domain)
-        self._counts: Counter[frozenset[Class]] = Counter()
+        self._forget()
         crossed = (tuple(name for name in names if name in self._factors) for names in domain.space.combinations)
         self._crossed = [names for names in crossed if len(names) > 2]
         self._goals = self._shuffled_goals()
@@ -101,7 +101,7 @@ class Plan:
                     futile = case
         if futile and not chosen:
             chosen[backend.variant(futile, settings)] = futile
-        self._counts.clear()
+        self._forget()
         narrowed = {key: self.domain.narrowed(backend.variant_limits(case, settings)) for key, case in chosen.items()}
         return {key: variant for key, variant in narrowed.items() if variant}
 
@@ -134,24 +134,43 @@ class Plan:
             if name in chosen:
                 continue
             allowed = max(within.work, within.least_work())
-            for each in sorted(self._factors[name], key=lambda each: -self._need(each, chosen)):
+            for each in self._neediest(name, chosen):
                 narrower = within.narrowed(each.limits)
                 if narrower and narrower.least_work() <= allowed:
                     within, chosen[name] = narrower, each
                     break
-        self._counts.update(frozenset(pair) for pair in combinations(chosen.values(), 2))
+        for a, b in combinations(chosen.values(), 2):
+            pair = frozenset((a, b))
+            self._counts[pair] = count = self._counts[pair] + 1
+            self._overdue[a][b], self._overdue[b][a] = _overdue(b.weight, count), _overdue(a.weight, count)
         self._counts.update(
             frozenset(map(chosen.__getitem__, names)) for names in self._crossed if {*names} <= {*chosen}
         )
         return within
 
-    def _need(self, candidate: Class, chosen: dict[str, Class]) -> float:
-        def overdue(*others: Class) -> float:
-            count = self._counts[frozenset((candidate, *others))]
-            return math.prod(each.weight for each in others) / (count + 0.3)
+    def _neediest(self, factor: str, chosen: dict[str, Class]) -> list[Class]:
+        crossed = [
+            [chosen[name] for name in names if name != factor]
+            for names in self._crossed
+            if factor in names and all(name in chosen or name == factor for name in names)
+        ]
 
-        need = sum(map(overdue, chosen.values())) or 1.0
-        for names in self._crossed:
-            if candidate.factor in names and all(name in chosen or name == candidate.factor for name in names):
-                need += _COMBINATION_WEIGHT * overdue(*(chosen[name] for name in names if name in chosen))
-        return need * candidate.weight * self._random.uniform(0.85, 1.0)
+        def need(candidate: Class) -> float:
+            total = sum(map(self._overdue[candidate].__getitem__, chosen.values())) or 1.0
+            for others in crossed:
+                count = self._counts[frozenset((candidate, *others))]
+                total += _COMBINATION_WEIGHT * _overdue(math.prod(each.weight for each in others), count)
+            return total * candidate.weight * self._random.uniform(0.85, 1.0)
+
+        return sorted(self._factors[factor], key=lambda each: -need(each))
+
+    def _forget(self) -> None:
+        """Nothing is covered yet."""
+        self._counts: Counter[frozenset[Class]] = Counter()
+        first = {each: _overdue(each.weight, 0) for each in chain(*self._factors.values())}
+        self._overdue = {each: dict(first) for each in first}
+        """For each class, how overdue its pair with each other class is."""
+
+
+def _overdue(weight: float, count: int) -> float:
+    return weight / (count + 0.3)
