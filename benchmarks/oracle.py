@@ -8,6 +8,7 @@ python benchmarks/oracle.py --tiny               # on a CPU, to see the script w
 
 import argparse
 import json
+import math
 import os
 import statistics
 import sys
@@ -202,18 +203,24 @@ def delta_rule(size: Size) -> Iterator[Row]:
 
 def small_cases(size: Size) -> Iterator[Row]:
     """A check's own cases, drawn beforehand. The first half lets the worker compile, and find the roundings."""
+    with Worker(BACKEND, Settings(device=size.device)) as worker:
+        plan = Plan(worker.start(), worker.domain, worker.settings, 0, [])
+    started = time.perf_counter()
+    cases = [case for index in range(2 * size.cases) if (case := plan.case(index))]
+    yield Row("cases drawn by the engine", len(cases) / (time.perf_counter() - started), "a second")
     for oracle in ("plain", "fused"):
-        settings = Settings(device=size.device, oracle=oracle)
-        with Worker(BACKEND, settings) as worker:
-            plan = Plan(worker.start(), worker.domain, settings, 0, [])
-            cases = [case for index in range(2 * size.cases) if (case := plan.case(index))]
-            for case in cases[: size.cases]:
-                worker.run(case)
-            started = time.perf_counter()
-            passed = sum(worker.run(case).status == "passed" for case in cases[size.cases :])
-            rate = passed / (time.perf_counter() - started)
-        target = ("at least 200", rate >= 200) if oracle == "fused" else ()
-        yield Row(f"small cases verified in one worker: {oracle}", rate, "a second", *target)
+        with Worker(BACKEND, Settings(device=size.device, oracle=oracle)) as worker:
+            laps = []
+            for case in cases:
+                started = time.perf_counter()
+                laps.append((case, worker.run(case).status == "passed", time.perf_counter() - started))
+        for what, chosen in (
+            ("a check's own cases", laps[size.cases :]),
+            ("those that call the kernel once", [lap for lap in laps[size.cases :] if lap[0].calls == "once"]),
+        ):
+            rate = sum(passed for _, passed, _ in chosen) / (sum(taken for *_, taken in chosen) or math.nan)
+            target = ("at least 200", rate >= 200) if oracle == "fused" else ()
+            yield Row(f"verified in one worker, {oracle}: {what}", rate, "a second", *target)
 
 
 def timer(size: Size) -> Iterator[Row]:
@@ -274,7 +281,7 @@ def main() -> None:
         parser.error(f"there is no part {min(unknown)!r}; choose from {', '.join(PARTS)}.")
     if given.tiny:
         os.environ["TRITON_INTERPRET"] = "1"
-        fused_attention.DEVICES.add("cpu")
+        fused.DEVICES.add("cpu")
         torch.set_num_threads(1)
     elif not torch.cuda.is_available():
         parser.error("this needs a GPU, or --tiny.")

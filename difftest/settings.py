@@ -60,7 +60,7 @@ class Settings:
     jobs: int | None = None
     python: tuple[str, ...] = ()
     shard: str | None = None
-    oracle: str = "plain"
+    oracle: str = "fused"
     suite: str | None = None
     threshold: float = 5.0
     out: Path = Path(".difftest")

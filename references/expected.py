@@ -1,7 +1,8 @@
 """What a reference returns, and how an output is held against it."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -58,12 +59,27 @@ class Expected:
         """The largest share of any element, then that of each trend, without waiting for the device."""
         if not found.numel():
             return self.value.new_zeros(1)
-        shares = [self.shares(found).max()]
-        if self.trends:
-            error = (found.detach().to(self.value) - self.value).nan_to_num(0.0, 0.0, 0.0)
-            shares += [shares[0].new_zeros(()) + test(error) for test in self.trends.values()]
-        return torch.stack(shares).nan_to_num(0.0, torch.inf)
+        return torch.stack([self.shares(found).max(), *self.trend_shares(found)]).nan_to_num(0.0, torch.inf)
+
+    def trend_shares(self, found: Tensor) -> list[Tensor]:
+        if not self.trends:
+            return []
+        error = (found.detach().to(self.value) - self.value).nan_to_num(0.0, 0.0, 0.0)
+        return [error.new_zeros(()) + test(error) for test in self.trends.values()]
 
     def rejects_zeros(self) -> Tensor:
         """Whether a pass here proves anything."""
         return (self.value.abs() > self.bound).any()
+
+
+class Standing(NamedTuple):
+    share: float
+    """The largest share of an allowance that a result uses."""
+    telling: bool
+    """Whether zeros would have been rejected."""
+
+
+def standings(pairs: Sequence[tuple[Expected, Tensor]]) -> list[Standing]:
+    """Of several results, with one wait for the device."""
+    figures = [x for expected, found in pairs for x in (expected.summary(found).max(), expected.rejects_zeros())]
+    return [Standing(share, bool(telling)) for share, telling in torch.stack(figures).view(-1, 2).tolist()]

@@ -1,9 +1,8 @@
 """`attention` and `attention_varlen` by fused kernels. Each returns None where the plain reference has to answer."""
 
 import math
-import warnings
 from collections.abc import Collection, Iterator, Sequence
-from functools import cache
+from functools import cache, partial
 from itertools import pairwise
 from typing import Any
 
@@ -15,11 +14,8 @@ from .attention_gain import with_gain_tests
 from .expected import Expected
 from .fused_tilings import Options, Tiling, candidates
 
-DEVICES = {"cuda"}
-"""Adding "cpu" runs the kernels in Triton's interpreter, which only a test of them should want."""
 ROUNDINGS = frozenset({"partials", "gradient_sums", "approximate_tanh"})
 
-_DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 _ELEMENTS_AT_ONCE = 2**28
 _SEQUENCES_AT_ONCE = 2**12
 _Lengths = Sequence[tuple[int, int]]
@@ -55,7 +51,7 @@ def attention_varlen(
 
 
 def _wanted(q: Tensor) -> bool:
-    return fused.enabled() and q.device.type in DEVICES and q.dtype in _DTYPES and q.numel() > 0
+    return fused.wanted(q.device) and q.dtype in fused.DTYPES and q.numel() > 0
 
 
 def _expected(
@@ -71,11 +67,10 @@ def _expected(
     if not _consistent(tensors) or (backward and sinks is not None) or not (options := _options(tensors, **settings)):
         return None
     tilings = (each for each in candidates(options, lengths) if proven(each, q.device, backward))
-    with torch.cuda.device_of(q):
-        try:
-            expected = next(filter(None, (computed(tensors, lengths, options, each) for each in tilings)), None)
-        except torch.OutOfMemoryError:  # the plain reference needs no float64 copy of the inputs
-            return None
+    try:
+        expected = next(filter(None, (computed(tensors, lengths, options, each) for each in tilings)), None)
+    except torch.OutOfMemoryError:  # the plain reference needs no float64 copy of the inputs
+        return None
     if expected and options.independent:
         return with_gain_tests(expected, q.dtype, options.roundings, options.softcap)
     return expected
@@ -143,7 +138,7 @@ def computed(
         return None
     joined = {name: torch.cat([p[name] for p in parts], 1) if parts[1:] else x for name, x in parts[0].items()}
     joined["lse"] = joined["lse"].mT
-    return {name: Expected(both[0], both[1]) for name, both in joined.items()}
+    return {name: Expected(*both.unbind()) for name, both in joined.items()}
 
 
 def _runs(tensors: dict[str, Tensor], lengths: _Lengths) -> Iterator[tuple[dict[str, Tensor], _Lengths]]:
@@ -157,6 +152,9 @@ def _runs(tensors: dict[str, Tensor], lengths: _Lengths) -> Iterator[tuple[dict[
             size = (queries + lengths[stop][0]) * per_query + (keys + lengths[stop][1]) * per_key
             if size <= _ELEMENTS_AT_ONCE:
                 continue
+        if stop - first == len(lengths):
+            yield tensors, lengths
+            return
         spans = slice(first_query, first_query + queries), slice(first_key, first_key + keys)
         own = {
             name: x[slice(first, stop) if q.ndim == 4 else spans[name in ("k", "v")]] if x.ndim > 1 else x
@@ -169,25 +167,14 @@ def _runs(tensors: dict[str, Tensor], lengths: _Lengths) -> Iterator[tuple[dict[
 @cache
 def proven(tiling: Tiling, device: torch.device, backward: bool) -> bool:
     """Whether these kernels compile here and agree with the plain reference on a small case. If not, it warns."""
-    try:
-        _prove(tiling, device, backward)
-    except torch.OutOfMemoryError:
-        raise
-    except Exception as error:
-        reason = " ".join(f"{type(error).__name__}: {error}".split())[-300:]
-        kernels = f"for heads of up to {tiling.width}" if tiling.width else "for any head"
-        warnings.warn(f"The fused attention kernels {kernels} are not used on {device}. {reason}", stacklevel=1)
-        return False
-    return True
+    kernels = "attention" + " gradients" * backward + f" with heads of up to {tiling.width}" * (tiling.width > 0)
+    return fused.proves(kernels, device, partial(_prove, tiling, device, backward))
 
 
 def _prove(tiling: Tiling, device: torch.device, backward: bool) -> None:
-    import triton
-
     from .attention import attention_varlen as plain
+    from .fused_launch import Batch
 
-    if triton.knobs.runtime.interpret != (device.type == "cpu"):
-        raise RuntimeError("TRITON_INTERPRET must be set for a CPU, and only then.")
     lengths, (head_dim, head_dim_v) = [(3, 2), (66, 70)], (tiling.width - 8, 24) if tiling.width else (40, 136)
     shapes = {"q": (69, 2, head_dim), "k": (72, 1, head_dim), "v": (72, 1, head_dim_v), "slopes": (2,)}
     shapes |= {"do": (69, 2, head_dim_v)} if backward else {"sinks": (2,)}
@@ -197,12 +184,11 @@ def _prove(tiling: Tiling, device: torch.device, backward: bool) -> None:
     settings: dict[str, Any] = {"window": (66, 0), "softcap": 5.0, "roundings": ROUNDINGS, "independent": True}
     options = _options(tensors, **settings)
     assert options is not None
+    Batch(tensors, lengths, options, tiling).compile()
     found = computed(tensors, lengths, options, tiling) or {}
     tensors["alibi_slopes"] = tensors.pop("slopes")
-    with fused.using(False):
-        offsets = {"cu_seqlens_q": torch.tensor([0, 3, 69]), "cu_seqlens_k": torch.tensor([0, 2, 72])}
-        expected = plain(**tensors, **offsets, **settings)
-    for name, each in expected.items():
+    offsets = {"cu_seqlens_q": torch.tensor([0, 3, 69]), "cu_seqlens_k": torch.tensor([0, 2, 72])}
+    for name, each in plain(**tensors, **offsets, **settings).items():
         if not agrees(found[name], each):
             raise ArithmeticError(f"their `{name}` differs from the plain reference's.")
 

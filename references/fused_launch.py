@@ -3,11 +3,14 @@
 import math
 from array import array
 from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from functools import cache, lru_cache
 from typing import Any
 
 import torch
+import triton
 from torch import Tensor
+from torch.torch_version import TorchVersion
 
 from . import fused_backward, fused_forward
 from .attention import _blocks
@@ -15,6 +18,7 @@ from .attention_bounds import SIGMAS, ErrorModel, _sum_error
 from .expected import U32, roundoff, underflow
 from .fused_tiles import CHUNK, LINE, STATS, Memory, rate, size, stat
 from .fused_tilings import LARGEST_TILE, Options, Tiling
+from .fused_variant import Variant
 
 _MARGIN = 1 + 2.0**-16
 """Keeps a bound above the plain one, which sums in another order."""
@@ -25,6 +29,7 @@ _LARGEST_NARROW_ERROR = 0.15
 _KERNELS: dict[str, tuple[Any, dict[str, Any]]] = {
     "values": (fused_forward.softmax, {"BOUNDS": False}),
     "softmax": (fused_forward.softmax, {"BOUNDS": True}),
+    "underflows": (fused_forward.underflows, {"OTHER": 64, "SLICE": CHUNK.value}),
     "out_bounds": (fused_forward.out_bounds, {}),
     "deltas": (fused_backward.deltas, {}),
     "dq": (fused_backward.query_gradients, {}),
@@ -62,6 +67,7 @@ class Batch:
         del parts[""]
         self._fill(parts, tensors, width, width_v)
         self.ordinary = torch.linalg.vector_norm(whole, math.inf) < _LARGEST_INPUT
+        self.steps = ("softmax", "underflows", "out_bounds", *("deltas", "dq", "dk", "dv") * self.backward)
 
         q, k, v = (tensors[name].shape for name in "qkv")
         shapes = {"out": (*q[:-1], v[-1]), "lse": q[:-1]} | ({"dq": q, "dk": k, "dv": v} if self.backward else {})
@@ -71,42 +77,69 @@ class Batch:
 
     def expected(self) -> dict[str, Tensor]:
         """Each result's values and bounds, stacked. They are of no use unless `ordinary` is true afterwards."""
-        self.launch("softmax")
-        grid = (self.units * self.most_blocks, math.ceil(self.options.head_dim_v / CHUNK.value))
-        fused_forward.underflows[grid](self.memory, 64, CHUNK.value)
-        for name in ("out_bounds", "deltas", "dq", "dk", "dv") if self.backward else ("out_bounds",):
+        for name in self.steps:
             self.launch(name)
         if self.tiling.width:
             self.ordinary &= (self.results["lse"][1].nan_to_num(posinf=0.0) < _LARGEST_NARROW_ERROR).all()
         return self.results
 
-    def launch(self, name: str) -> None:
-        """Runs the kernel for one field of `Tiling`. Each needs those before it, except that `values` stands alone."""
-        (kernel, constants), tile = _KERNELS[name], getattr(self.tiling, name)
-        tokens = self.most_keys if name in ("dk", "dv") else self.most_rows
-        channels = self.options.head_dim if name in ("dq", "dk") else self.options.head_dim_v
-        grid = [self.units * math.ceil(tokens / tile.own)]
-        constants = constants | {"OWN": tile.own, "OTHER": tile.other, "WIDTH": self.tiling.width}
-        if name != "deltas":
-            grid.append(math.ceil(channels / tile.channels))
-            constants["SLICE"] = tile.channels
-        kernel[tuple(grid)](self.memory, **constants, num_warps=tile.warps, num_stages=tile.stages)
+    def compile(self) -> None:
+        """All the kernels at once, where launching would compile one after another."""
+        if self.options.device.type == "cpu":
+            return
+        if torch.version.hip and TorchVersion(triton.__version__) < "3.9":
+            raise RuntimeError("for an AMD GPU they need Triton 3.9, since 3.6 fails an assertion on them.")
+        triton.runtime.driver.active.get_current_target()  # or each thread would build the driver's own module
+        variants = [variant(name, self.tiling) for name in self.steps]
+        with ThreadPoolExecutor(len(variants)) as pool:
+            list(pool.map(lambda each: each.compiled(self.options.device, self.memory), variants))
 
+    def launch(self, name: str) -> None:
+        """Each of `steps` needs those before it. `values` stands alone."""
+        channels = self.options.head_dim if name in ("dq", "dk") else self.options.head_dim_v
+        if name == "underflows":
+            tiles, slices = self.most_blocks, math.ceil(channels / CHUNK.value)
+        else:
+            tile, tokens = getattr(self.tiling, name), self.most_keys if name in ("dk", "dv") else self.most_rows
+            tiles, slices = math.ceil(tokens / tile.own), 1 if name == "deltas" else math.ceil(channels / tile.channels)
+        variant(name, self.tiling).launch(self.options.device, (self.units * tiles, slices), self.memory)
+
+    @torch.no_grad()
     def _fill(self, parts: Mapping[str, Tensor], tensors: Mapping[str, Tensor], width: int, width_v: int) -> None:
-        def pack(part: Tensor, x: Tensor, padded: int) -> Tensor:
-            x = x.detach().unflatten(-2, (self.options.kv_heads, -1)).movedim(-3, 0)
-            *lead, channels = x.shape
-            return part[: math.prod(lead) * padded].view(*lead, padded).narrow(-1, 0, channels).copy_(x)
+        def pack(part: Tensor, x: Tensor, padded: int, column: int = 0) -> Tensor:
+            """As [KV head, token, head of the group, padded channel]."""
+            *lead, heads, channels = x.shape
+            kv_heads = self.options.kv_heads
+            shape, token = (*lead, kv_heads, heads // kv_heads, channels), heads // kv_heads * padded
+            strides = (
+                *(token * math.prod(lead[i + 1 :]) for i in range(len(lead))),
+                token * math.prod(lead),
+                padded,
+                1,
+            )
+            return part.as_strided(shape, strides, int(part.storage_offset()) + column).copy_(x.view(shape))
 
         pack(parts["q"], tensors["q"], width).mul_(self.options.scale)
         for name, padded in (("k", width), ("v", width_v), ("do", width_v)):
             if name in tensors:
                 pack(parts[name], tensors[name], padded)
         if "dlse" in tensors:
-            pack(parts["stats"][_stat("dlse") :], tensors["dlse"][..., None], STATS.value)
+            pack(parts["stats"], tensors["dlse"].unsqueeze(-1), STATS.value, _stat("dlse"))
         for name in ("sinks", "slopes"):
             if name in tensors:
-                parts[name][: len(tensors[name])].copy_(tensors[name].detach())
+                parts[name][: len(tensors[name])].copy_(tensors[name])
+
+
+@cache
+def variant(name: str, tiling: Tiling) -> Variant:
+    kernel, constants = _KERNELS[name]
+    if name == "underflows":
+        return Variant(kernel, **constants)
+    tile = getattr(tiling, name)
+    sizes = {"OWN": tile.own, "OTHER": tile.other, "WIDTH": tiling.width} | (
+        {} if name == "deltas" else {"SLICE": tile.channels}
+    )
+    return Variant(kernel, **constants, **sizes, num_warps=tile.warps, num_stages=tile.stages)
 
 
 def _tables(
@@ -135,7 +168,7 @@ def _carved(lengths: Mapping[str, int], device: torch.device) -> tuple[Tensor, d
     """One buffer of zeros, and its parts. Each is aligned, or Triton would compile again."""
     padded = [_rounded_up(n + 1, 16) for n in lengths.values()]
     whole = torch.zeros(sum(padded), dtype=torch.float64, device=device)
-    return whole, dict(zip(lengths, whole.split(padded), strict=True))
+    return whole, dict(zip(lengths, whole.split_with_sizes(padded), strict=True))
 
 
 @lru_cache(4096)

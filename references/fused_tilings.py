@@ -66,8 +66,8 @@ TUNED = (
     Tiling(
         width=128,
         values=Tile(128, 16, 128, 8, 3),
-        softmax=Tile(128, 16, 128, 8, 2),
-        out_bounds=Tile(128, 16, 64, 8, 3),
+        softmax=Tile(128, 16, 128, 8, 1),
+        out_bounds=Tile(32, 64, 128, 8, 2),
         deltas=Tile(32, 64, 128, 8, 2),
         dq=Tile(32, 64, 128, 8, 1),
         dk=Tile(32, 64, 128, 8, 1),

@@ -42,7 +42,7 @@ class Batch:
         elif case.logits.startswith("probe"):
             self._cancel("probe_q", q)
             q[..., 3:] *= _power_of_two(0.4 / self._spread)
-        q *= self._gain
+        q = _times(q, self._gain)
         if case.shift:
             q[..., _SHIFT] = self._weight(abs(case.shift))
         return q
@@ -54,7 +54,7 @@ class Batch:
             k[..., _TREND] = self._trend(rows) * (1 / (self._weight(64) * self.scale))
         elif case.logits.startswith("probe"):
             self._cancel("probe_k", k)
-        k *= self._gain
+        k = _times(k, self._gain)
         if case.shift:
             k[..., _SHIFT] = case.shift * (1 / (self._weight(abs(case.shift)) * self.scale))
         return k
@@ -70,12 +70,12 @@ class Batch:
             return v * 0.5 + 2
         if recipe == "outliers":
             return v * (1 + 31 * (rows.integers("outliers", *shape, 64) == 0))
-        return v * self.value_size
+        return _times(v, self.value_size)
 
     def do(self, rows: Noise) -> Tensor:
         """Of a size that keeps a sound backward pass in range."""
         size = {"large": 1 / self.value_size, "outliers": 0.25}.get(self.case["values"], 1.0)
-        return rows.normal("do", self.case.heads, self.case.head_dim_v) * size
+        return _times(rows.normal("do", self.case.heads, self.case.head_dim_v), size)
 
     def bias(self, rows: Noise) -> Tensor:
         case = self.case
@@ -103,9 +103,12 @@ class Batch:
     def packed(
         self, recipe: Callable[[Noise], Tensor], rows: Noise, *shape: int, dtype: torch.dtype | None = None
     ) -> Tensor:
-        result = torch.empty(len(rows), *shape, dtype=dtype or self.dtype, device=self.device)
-        for span, piece in rows.pieces(math.prod(shape)):
-            result[span] = narrowed(recipe(piece), result.dtype)
+        dtype, pieces = dtype or self.dtype, list(rows.pieces(math.prod(shape)))
+        if len(pieces) == 1:
+            return narrowed(recipe(rows), dtype)
+        result = torch.empty(len(rows), *shape, dtype=dtype, device=self.device)
+        for span, piece in pieces:
+            result[span] = narrowed(recipe(piece), dtype)
         return result
 
     def reach(self, rows: Noise) -> tuple[Tensor, Tensor]:
@@ -154,27 +157,23 @@ class Batch:
         first, last = (end[:, None].expand(-1, case.heads) for end in self.reach(rows))
         anywhere = first + rows.integers("needle", case.heads, 1, (last - first + 1).clamp(min=1)[..., None])[..., 0]
         tile = 16 << rows.integers("tile", case.heads, 1, 4)[..., 0]
-        edge = anywhere - anywhere % tile
-        places = [last, first, anywhere, edge - 1, edge, last - last % tile, last - last % tile - 1]
+        edge, last_edge = anywhere & -tile, last & -tile
+        places = [last, first, anywhere, edge - 1, edge, last_edge, last_edge - 1]
         if "page_size" in case:
             starts = [key - key % case.page_size for key in (anywhere, last)]
             starts.append(anywhere - anywhere % self._split(rows, tile))
             places += [start - back for start in starts for back in (0, 1)]
         aim = rows.integers("aim", case.heads, 1, len(places) + 3) % len(places)
         seen = torch.stack(places, dim=-1).gather(-1, aim)[..., 0].clamp(first, last.maximum(first))
-        kv_head = torch.arange(case.heads, device=self.device) // (case.heads // case.kv_heads)
-        start = self.keys.offsets[rows.sequence][:, None]
-
-        def keys_at(index: Tensor) -> Tensor:
-            token = start + index
-            inside = token.clamp(0, len(self.keys) - 1)
-            signs = self.keys.part(inside.flatten()).signs("k", kv_head.repeat(len(rows))[:, None], case.head_dim)
-            return signs.view(*token.shape, -1).masked_fill_((token != inside)[..., None], 0.0)
-
+        unseen = torch.where(aim[..., 0] % 2 == 0, last + 1, first - 1)
+        token = self.keys.offsets[rows.sequence][:, None] + torch.stack([seen, anywhere, unseen])
+        inside = token.clamp(0, len(self.keys) - 1)
+        kv_head = (torch.arange(case.heads, device=self.device) // (case.heads // case.kv_heads)).expand_as(token)
+        keys = self.keys.part(inside.flatten()).signs("k", kv_head.reshape(-1, 1), case.head_dim)
+        own, second, other = keys.view(*token.shape, -1).masked_fill_((token != inside)[..., None], 0.0).unbind()
         # A second seen key shares the weight, so that the gradients of q and k do not vanish.
-        second = keys_at(anywhere) * (rows.integers("second", case.heads, 1, 2) * (anywhere != seen)[..., None])
-        unseen = keys_at(torch.where(aim[..., 0] % 2 == 0, last + 1, first - 1))
-        return (keys_at(seen) + second + unseen) * _power_of_two(_NEEDLE_LOGIT / (self.scale * case.head_dim))
+        second *= rows.integers("second", case.heads, 1, 2) * (anywhere != seen)[..., None]
+        return (own + second + other) * _power_of_two(_NEEDLE_LOGIT / (self.scale * case.head_dim))
 
     def _split(self, rows: Noise, tile: Tensor) -> Tensor:
         """How many keys a split might hold: an even share, or that rounded up to whole tiles."""
@@ -194,7 +193,7 @@ class Batch:
             x[..., :3] = x[..., 6:7].sign() * size
 
 
-def inputs(case: Case, device: torch.device | str) -> dict[str, Tensor]:
+def inputs(case: Case, device: torch.device | str, dlse: bool = True) -> dict[str, Tensor]:
     batch = Batch(case, device)
     queries, keys = batch.queries, batch.keys
     rows = {
@@ -211,12 +210,13 @@ def inputs(case: Case, device: torch.device | str) -> dict[str, Tensor]:
         spoil(rows["v"])
     if case.backward:
         rows["do"] = batch.packed(batch.do, queries, case.heads, case.head_dim_v)
+    if case.backward and dlse:
         first, last = batch.reach(queries)
-        dlse = queries.normal("dlse", case.heads, 1)[..., 0] * (first <= last)[:, None]
-        tensors["dlse"] = dlse.float().T.contiguous()
+        by_row = queries.normal("dlse", case.heads, 1)[..., 0] * (first <= last)[:, None]
+        tensors["dlse"] = by_row.float().T.contiguous()
     if case.op == "attention":
         rows = {name: tensor.unflatten(0, (case.batch, -1)) for name, tensor in rows.items()}
-        if case.backward:
+        if "dlse" in tensors:
             tensors["dlse"] = tensors["dlse"].unflatten(1, (case.batch, -1)).transpose(0, 1).contiguous()
         if case.bias != "none":
             tensors["bias"] = _bias(batch)
@@ -236,6 +236,10 @@ def spoil(v: Tensor) -> None:
     It is written as bits, because devices cast NaN differently.
     """
     bits(v)[..., -1] = -1
+
+
+def _times(x: Tensor, factor: float) -> Tensor:
+    return x if factor == 1 else x.mul_(factor)
 
 
 def _power_of_two(x: float) -> float:

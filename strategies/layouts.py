@@ -108,20 +108,20 @@ def place(values: Tensor, layout: str, poison: str, order: Sequence[int] | None 
     guard = _ceil(min(max(_GUARD_ROWS * row, _GUARD_RANGE[0]), _GUARD_RANGE[1]), 256)
     start = {"contiguous": 0, "offset": guard + aligned, "misaligned": guard + 1}.get(layout, guard)
     reach = 1 + sum((size - 1) * stride for size, stride in zip(values.shape, strides, strict=True))
-    buffer = torch.full((start + reach + guard,), fill, dtype=values.dtype, device=values.device)
+    buffer = torch.full((_ceil(start + reach + guard, 8),), fill, dtype=values.dtype, device=values.device)
+    write(buffer.as_strided(values.shape, strides, start), values)
+    shape, strides = [values.shape[axis] for axis in order], [strides[axis] for axis in order]
     # `set_` and not a view: autograd and torch.compile would follow a view back to the whole buffer.
-    view = buffer.new_empty(0).set_(buffer.untyped_storage(), start, values.shape, strides)
-    write(view, values)
-    view.set_(
-        buffer.untyped_storage(), start, [values.shape[axis] for axis in order], [strides[axis] for axis in order]
-    )
+    view = buffer.new_empty(0).set_(buffer.untyped_storage(), start, shape, strides)
     return Placed(view, buffer, fill)
 
 
 def write(view: Tensor, values: Tensor) -> None:
     """`view.copy_(values)`, where `view` may be broadcast."""
-    once = distinct(view)
-    view.detach()[once].copy_(values[once])
+    view = view.detach()
+    if 0 in view.stride():
+        view, values = view[distinct(view)], values[distinct(view)]
+    view.copy_(values)
 
 
 def _storage_order(layout: str, order: list[int]) -> list[int]:

@@ -7,19 +7,26 @@ module: changing any value here breaks them.
 
 import copy
 import zlib
+from array import array
 from collections.abc import Iterator, Sequence
+from functools import cache
 from itertools import accumulate
+from typing import TypeVar
 
 import torch
 from torch import Tensor
+
+from ..references import fused
+
+Word = TypeVar("Word", Tensor, int)
 
 _STEP = -0x61C8864680B583EB  # 2^64 divided by the golden ratio, as a signed integer
 _PIECE_ELEMENTS = {"cpu": 2**17}  # small enough to stay in cache
 _GPU_PIECE_ELEMENTS = 2**24
 
 
-def _mix(x: Tensor) -> Tensor:
-    """The SplitMix64 finaliser, in place. The masks make torch's signed shift a logical one."""
+def _mix(x: Word) -> Word:
+    """The SplitMix64 finaliser, in place. The masks make a signed shift a logical one, of the low 64 bits."""
     x ^= (x >> 30) & (2**34 - 1)
     x *= -0x40A7B892E31B1A47
     x ^= (x >> 27) & (2**37 - 1)
@@ -32,16 +39,21 @@ class Noise:
     """Draws `[tokens, heads, channels]` tensors for sequences of the given lengths, packed end to end."""
 
     def __init__(self, seed: int, lengths: Sequence[int], device: torch.device | str = "cpu") -> None:
-        counts = torch.tensor(list(lengths), dtype=torch.int64)
-        self.device = torch.device(device)
-        self.offsets = torch.tensor([0, *accumulate(lengths)]).to(device, non_blocking=True)
-        self.lengths = self.offsets.diff()
-        self.sequence = torch.repeat_interleave(counts).to(device, non_blocking=True)
-        self.position = torch.arange(len(self.sequence), device=device) - self.offsets[self.sequence]
-        self._streams = _mix((self.sequence + (seed << 24) + 1) * _STEP)
+        # The host fills every table, and sends them in one copy.
+        counting, sequence, position, streams = array("Q", range(max(lengths))), array("Q"), array("Q"), array("Q")
+        for index, length in enumerate(lengths):
+            sequence += array("Q", [index]) * length
+            position += counting[:length]
+            streams += array("Q", [_mix((index + (seed << 24) + 1) * _STEP) % 2**64]) * length
+        tables = (array("Q", accumulate(lengths, initial=0)), array("Q", lengths), sequence, position, streams)
+        sent = torch.frombuffer(bytearray().join(tables), dtype=torch.int64).to(device, non_blocking=True)
+        self.device = sent.device
+        self.offsets, self.lengths, self.sequence, self.position, self._streams = sent.split_with_sizes(
+            [len(table) for table in tables]
+        )
 
     def __len__(self) -> int:
-        return len(self.sequence)
+        return self.sequence.shape[0]
 
     def part(self, tokens: slice | Tensor) -> "Noise":
         """Draws only these tokens' rows. `offsets` and `lengths` are still those of the whole."""
@@ -53,7 +65,8 @@ class Noise:
         """All the tokens, in parts that take little memory to draw."""
         step = max(1, _PIECE_ELEMENTS.get(self.device.type, _GPU_PIECE_ELEMENTS) // row_elements)
         for start in range(0, len(self), step):
-            yield slice(start, start + step), self.part(slice(start, start + step))
+            span = slice(start, start + step)
+            yield span, self if step >= len(self) else self.part(span)
 
     def copy_sequence(self, source: int, tokens: Tensor) -> None:
         """From now on, the tokens in this mask draw what sequence `source` draws at their position."""
@@ -64,9 +77,11 @@ class Noise:
 
         `heads` is how many, or which ones for each token.
         """
+        if self._fuses():
+            return self._fused(name, heads, channels, period, "bits")
         heads = torch.arange(heads, device=self.device) if isinstance(heads, int) else heads
         position = self.position if period is None else self.position % period
-        tokens = self._streams + (position + (zlib.crc32(name.encode()) << 30)) * _STEP
+        tokens = self._streams + (position + _salt(name)) * _STEP
         rows = _mix(_mix(tokens)[:, None] + heads * _STEP)
         return _mix(rows[..., None] + torch.arange(1, channels + 1, device=self.device) * _STEP)
 
@@ -78,13 +93,42 @@ class Noise:
         return (self.bits(name, heads, channels, period) & (2**24 - 1)).double() * 2.0**-24
 
     def signs(self, name: str, heads: int | Tensor, channels: int, period: int | None = None) -> Tensor:
+        if self._fuses():
+            return self._fused(name, heads, channels, period, "signs")
         return ((self.bits(name, heads, channels, period) & 2) - 1).double()
 
     def normal(self, name: str, heads: int, channels: int, period: int | None = None) -> Tensor:
         """A bell curve of mean 0 and variance 1 (a sum of four uniforms), as float64 multiples of 7 * 2^-18."""
+        if self._fuses():
+            return self._fused(name, heads, channels, period, "normal")
         bits = self.bits(name, heads, channels, period)
         pairs = (bits & 0xFFFF0000FFFF) + ((bits >> 16) & 0xFFFF0000FFFF)
         return ((pairs & 0xFFFFFFFF) + (pairs >> 32) - 2 * 0xFFFF).double() * (7 * 2.0**-18)
+
+    def _fuses(self) -> bool:
+        return fused.wanted(self.device) and proven(self.device)
+
+    def _fused(self, name: str, heads: int | Tensor, channels: int, period: int | None, kind: str) -> Tensor:
+        from .noise_fused import drawn  # needs Triton
+
+        return drawn(self._streams, self.position, period, _salt(name), heads, channels, kind)
+
+
+def _salt(name: str) -> int:
+    return zlib.crc32(name.encode()) << 30
+
+
+@cache
+def proven(device: torch.device) -> bool:
+    """Whether the fused kernel compiles here and draws the same bits. If not, it warns."""
+
+    def proof() -> None:
+        noise = Noise(2**32 - 1, [5, 0, 40], device)
+        for kind, heads, period in (("bits", 3, None), ("normal", 2, 7), ("signs", noise.position[:, None] % 5, None)):
+            if not noise._fused("q", heads, 24, period, kind).equal(getattr(noise, kind)("q", heads, 24, period)):
+                raise ArithmeticError(f"their `{kind}` differs from the plain one.")
+
+    return fused.proves("input values", device, proof)
 
 
 def narrowed(x: Tensor, dtype: torch.dtype) -> Tensor:

@@ -20,9 +20,10 @@ _RECIPES = {
 }
 
 
-def values(case: Case, device: torch.device | str = "cpu") -> dict[str, Tensor]:
-    """The case's tensors, contiguous. The bits are the same on every device."""
-    return _RECIPES[case.op](case, device)
+def values(case: Case, device: torch.device | str = "cpu", *, dlse: bool = True) -> dict[str, Tensor]:
+    """The case's tensors, contiguous. The bits are the same on every device. Few kernels need a gradient for `lse`."""
+    recipe = _RECIPES[case.op]
+    return attention_values.inputs(case, device, dlse) if recipe is attention_values.inputs else recipe(case, device)
 
 
 def inputs(case: Case, *, device: torch.device | str = "cpu") -> dict[str, Tensor]:

@@ -5,14 +5,20 @@ import multiprocessing
 import sys
 import warnings
 from concurrent.futures import ProcessPoolExecutor
+from itertools import cycle, product
 from unittest.mock import patch
 
 import pytest
 import torch
 
-from difftest.references import attention, attention_varlen, fused, fused_attention
+from difftest.references import attention, attention_varlen, fused, fused_attention, fused_standings
+from difftest.references.expected import Expected, standings
 from difftest.references.fused_attention import ROUNDINGS, agrees, proven
 from difftest.references.fused_tilings import GENERAL, TUNED, candidates
+from difftest.strategies import noise
+from difftest.strategies.domain import complete
+from difftest.strategies.spaces import space_of
+from difftest.strategies.tensors import checksum, values
 
 triton = pytest.importorskip("triton")
 
@@ -33,7 +39,7 @@ def run():
 
 def _start():
     torch.set_num_threads(1)
-    fused_attention.DEVICES.add("cpu")
+    fused.DEVICES.add("cpu")
 
 
 def _tensors(queries, keys, heads=(2, 1), widths=(24, 16), dtype=torch.float16, backward=False, **sizes):
@@ -197,6 +203,7 @@ def test_many_tiles_agree(tiling):
 
 
 @pytest.mark.skipif(triton.knobs.runtime.interpret, reason="Triton's interpreter is on")
+@pytest.mark.skipif(triton.knobs.compilation.store_binary_only, reason="Triton is set to keep no PTX")
 @pytest.mark.parametrize(("name", "tiling"), [("softmax", TUNED[0]), ("dk", GENERAL)], ids=["softmax", "dk"])
 def test_kernels_compile_to_float64_tensor_cores(name, tiling):
     """The interpreter takes Python that the compiler does not."""
@@ -226,3 +233,41 @@ def test_only_long_calls_compile_a_second_variant():
     options = fused_attention._options(_tensors([1, 1], [1, 1], (8, 2), (128, 128)))
     assert list(candidates(options, [(1024, 1024)])) == list(candidates(options, [(1, 2**24)])) == [GENERAL]
     assert [tiling.width for tiling in candidates(options, [(4096, 4096)])] == [128, 0]
+
+
+def _noise(fields):
+    case = complete(space_of(fields["op"]), fields)
+    with fused.using(True):
+        found = values(case, DEVICE)
+    return noise.proven(DEVICE), checksum(found) == checksum(values(case))
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"op": "attention", "seqlen_q": 3, "seqlen_k": 5, "logits": "repeated", "backward": True, "bias": "mask"},
+        {"op": "attention_paged", "seqlen_q": [1, 2], "seqlen_k": [9, 4], "logits": "needle", "pages": "shared"},
+        {"op": "kda", "seqlen": [3, 0, 2], "varlen": True, "head_dim": 16, "head_dim_v": 16, "seed": 2**32 - 1},
+    ],
+    ids=lambda fields: fields["op"],
+)
+def test_inputs_have_the_plain_bits(run, fields):
+    assert run(_noise, fields) == (True, True)
+
+
+def _standings():
+    given = _tensors([2, 9], [2, 30], widths=(16, 72), backward=True)
+    exact = attention(**given, independent=True)
+    pairs = [(each, (each.value * gain).half()) for each in exact.values() for gain in (1, 1.003)]
+    pairs.append((Expected(exact["dq"].value, exact["dq"].bound, {"size": torch.norm}), given["q"] * 0))
+    ends = [0.0, 1.0, 65000.0, 3.4e38, torch.inf, -torch.inf, torch.nan]
+    for dtype, (value, bound, found) in zip(cycle(fused.DTYPES), product(ends, [0.0, 1e3, *ends[4::2]], ends[::2])):
+        value, bound, found = (torch.tensor([x], dtype=torch.float64, device=DEVICE) for x in (value, bound, found))
+        pairs.append((Expected(value, bound), found.to(dtype)))
+    return fused_standings.proven(DEVICE), fused_standings.computed(pairs), standings(pairs)
+
+
+def test_comparing_gives_the_plain_standings(run):
+    sound, found, plain = run(_standings)
+    assert sound and [each.telling for each in found] == [each.telling for each in plain]
+    assert [each.share for each in found] == pytest.approx([each.share for each in plain], rel=1e-6)

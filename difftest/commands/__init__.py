@@ -22,7 +22,7 @@ Precision = Annotated[str | None, Option(metavar="standard|strict", help="Strict
 Json = Annotated[Path | None, Option("--json", metavar="FILE", help="Write the run's record here.")]
 Seed = Annotated[int | None, Option(metavar="N", help="Fixes the plan. Default: a new one, printed.")]
 Jobs = Annotated[int | None, Option(metavar="N", help="Worker processes. Default: what cores and memory allow.")]
-Oracle = Annotated[str | None, Option(metavar="plain|fused", help="Which reference judges on a GPU. Default: plain.")]
+Oracle = Annotated[str | None, Option(metavar="plain|fused", help="Which reference judges on a GPU. Default: fused.")]
 Python = Annotated[
     list[str] | None, Option(metavar="[TARGET=]PATH", help="Run kernels with this interpreter; repeat it to compare.")
 ]

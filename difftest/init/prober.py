@@ -61,7 +61,7 @@ class Prober:
 
     def __init__(self, target: Target, settings: Settings, adapter: Path, render: Callable[[Wiring, Declared], str]):
         self.target, self.adapter, self.render = target, adapter, render
-        self.settings = replace(settings, op=None, ignore_known=True, specializes=())
+        self.settings = replace(settings, op=None, ignore_known=True, specializes=(), oracle="plain")
         self.found = Findings()
         self.base: dict[str, Any] = {}
         """A case that the kernel gets right. Each probe departs from it in one way."""

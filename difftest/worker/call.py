@@ -1,6 +1,7 @@
 """One call of a kernel: its arguments in guarded memory, and its results brought back to the standard layout."""
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ from ..strategies.case import Case
 from ..strategies.common import scale_of
 from ..strategies.layouts import POISONS, Placed, bits, distinct, place_as, renumbered, write
 from ..verdict import Problem
+from .seal import Seal
 
 
 class BrokenContract(Exception):
@@ -41,6 +43,7 @@ class Call:
         self.leaves = {name: self.placed[name].view.requires_grad_() for name in self.wanted if name in values}
         self.results: dict[str, Tensor] = {}
         self.used_gradients: list[str] = []
+        self._seal: Seal | None = None
 
     def forward(self) -> None:
         """Calls the kernel; or, if that has returned a callable, just the callable."""
@@ -112,10 +115,21 @@ class Call:
         self.load(self.values)
 
     def load(self, values: Mapping[str, Tensor]) -> None:
-        for name, tensor in values.items():
-            write(self.placed[name].view, self._swapped(name, tensor))
+        with self._seal.opened() if self._seal and values else nullcontext():
+            for name, tensor in values.items():
+                write(self.placed[name].view, self._swapped(name, tensor))
         if "out" in self.placed:
             self.placed["out"].view.detach().fill_(POISONS[self.case.poison])
+
+    def seal(self) -> None:
+        """Before the first pass. It lets `suspicions` clear a call in a few operations."""
+        self._seal = Seal.of([self.placed[name] for name in self.values])
+
+    def suspicions(self) -> list[Tensor]:
+        """Flags, of which one is raised if any of `changed_inputs` or of `overrun` would be."""
+        if self._seal is None:
+            return [*self.changed_inputs().values(), *self.overrun().values()]
+        return [self._seal.broken(), *([self.placed["out"].gaps_written()] if "out" in self.placed else [])]
 
     def changed_inputs(self) -> dict[str, Tensor]:
         return {
@@ -160,6 +174,8 @@ class Call:
 
 def _moved(tensor: Tensor, device: str) -> Tensor:
     """`Tensor.to`, except that a broadcast tensor stays one."""
+    if 0 not in tensor.stride():
+        return tensor.to(device, non_blocking=True)
     return tensor[distinct(tensor)].to(device, non_blocking=True).expand(tensor.shape)
 
 

@@ -24,28 +24,28 @@ class FreshMemory:
         self._plain = {
             op: torch.library.get_kernel(f"aten::{op}", self._key) for op in ("empty.memory_format", "empty_strided")
         }
-        self._zones: dict[int, tuple[int, Tensor]] = {}
+        self._zones: dict[int, Tensor] = {}
         self._left, self._poison = 0, 0.0
 
     @contextmanager
     def poisoned(self, poison: float) -> Iterator[None]:
         self._left, self._poison = _MOST, poison
-        library = torch.library.Library("aten", "IMPL")
+        library = torch._C._dispatch_library("IMPL", "aten", "")  # `torch.library` would read the stack's source files
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
             for op in self._plain:
-                library.impl(op, partial(self._allocate, op), self._key, with_keyset=True)
+                library.impl(op, self._key, partial(self._allocate, op), True)
         try:
             yield
         finally:
-            library._destroy()
+            library.reset()
 
     def overrun(self, tensor: Tensor) -> Tensor:
         """Whether anything was written just past the allocation that holds `tensor`."""
-        size, whole = self._zones.get(tensor.untyped_storage().data_ptr(), (0, None))
-        if whole is None or whole.dtype != tensor.dtype or _reach(tensor) > size:
+        zone = self._zones.get(tensor.untyped_storage().data_ptr())
+        if zone is None or zone.dtype != tensor.dtype or _reach(tensor) > zone.storage_offset():
             return tensor.new_zeros((), dtype=torch.bool)
-        return (whole[size:] != _ZONE_FILL).any()
+        return (zone != _ZONE_FILL).any()
 
     def forget(self) -> None:
         self._zones.clear()
@@ -59,10 +59,9 @@ class FreshMemory:
         whole = self._plain["empty.memory_format"].call_boxed(
             keys, [size + _ZONE], dtype=tensor.dtype, device=tensor.device
         )
-        whole[:size].fill_(self._poison)
-        whole[size:].fill_(_ZONE_FILL)
+        zone = whole.fill_(self._poison)[size:].fill_(_ZONE_FILL)
         if size <= 2**24:  # holding on to larger ones could run the kernel out of memory
-            self._zones[whole.untyped_storage().data_ptr()] = size, whole
+            self._zones[whole.data_ptr()] = zone
         return tensor.set_(whole.untyped_storage(), 0, tensor.shape, tensor.stride())
 
 

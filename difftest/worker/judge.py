@@ -3,7 +3,7 @@
 from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import partial
-from itertools import chain, compress
+from itertools import chain
 
 import torch
 from torch import Tensor
@@ -13,6 +13,8 @@ from ..operators import OPERATORS
 from ..operators.base import Arguments, Probe
 from ..operators.heads import Heads, split
 from ..references import Expected
+from ..references.expected import Standing
+from ..references.fused_standings import standings
 from ..settings import Settings
 from ..strategies.case import Case
 from ..verdict import Problem, Verdict
@@ -33,7 +35,7 @@ class Observation:
     heads: Heads = field(default_factory=Heads)
     """Which of the case's heads the tensors hold."""
     _expected: dict[frozenset[str], dict[str, Expected]] = field(default_factory=dict)
-    _shares: dict[frozenset[str], dict[str, float]] = field(default_factory=dict)
+    _standings: dict[frozenset[str], dict[str, Standing]] = field(default_factory=dict)
 
     def parts(self) -> Iterator["Observation"]:
         """Itself, or a few heads at a time where its references would not fit in memory at once."""
@@ -56,13 +58,17 @@ class Observation:
             self._expected[key] = OPERATORS[self.case.op].reference(self.arguments, key, self.backend.declared)
         return self._expected[key]
 
-    def shares(self, roundings: Collection[str]) -> dict[str, float]:
+    def standings(self, roundings: Collection[str]) -> dict[str, Standing]:
+        """Of each result's worst copy."""
         key = frozenset(roundings)
-        if key not in self._shares:
+        if key not in self._standings:
             expected, names = self.expected(key), list(self.copies[0])
-            shares = [torch.cat([expected[name].summary(copy[name]) for copy in self.copies]).max() for name in names]
-            self._shares[key] = dict(zip(names, torch.stack(shares).clamp(max=_LARGEST_SHARE).tolist(), strict=True))
-        return self._shares[key]
+            found = iter(standings([(expected[name], copy[name]) for name in names for copy in self.copies]))
+            self._standings[key] = {name: max(next(found) for _ in self.copies) for name in names}
+        return self._standings[key]
+
+    def shares(self, roundings: Collection[str]) -> dict[str, float]:
+        return {name: min(each.share, _LARGEST_SHARE) for name, each in self.standings(roundings).items()}
 
     def passes(self, roundings: Collection[str]) -> bool:
         return max(self.shares(roundings).values()) <= 1
@@ -116,8 +122,7 @@ class Judge:
             "failed" if problems else "passed", problems, shares=shares, roundings=tuple(sorted(roundings))
         )
         if not problems:  # a result counts as checked only where zeros would not have passed
-            telling = torch.stack([expected[name].rejects_zeros() for name in shares]).tolist()
-            verdict.shares = dict(compress(shares.items(), telling))
+            verdict.shares = {name: share for name, share in shares.items() if seen.standings(roundings)[name].telling}
             if "out" not in verdict.shares:
                 verdict.status, verdict.reason = "unchecked", "zeros would have passed too"
         return verdict

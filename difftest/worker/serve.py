@@ -59,7 +59,7 @@ def serve(pipe: Connection, device: str) -> None:
             verdict = _examine(examiner, *request)
         if verdict.status != "passed" and not verdict.fatal and (fault := _device_fault(device)):
             verdict = failed("crash", fault, fatal=True)
-        elif device != "cpu" and request[1] != "lap" and torch.cuda.memory_reserved() > _MOST_CACHED_BYTES:
+        elif device != "cpu" and request[1] != "lap" and _reserved_bytes() > _MOST_CACHED_BYTES:
             torch.cuda.empty_cache()
         phases.reply(verdict)
 
@@ -75,6 +75,11 @@ def _examine(examiner: Examiner, case: Case, job: str, tuning: dict[str, str], o
         torch.cuda.empty_cache()
         time.sleep(pause)
     return Verdict("unverified", reason=NO_MEMORY)
+
+
+def _reserved_bytes() -> int:
+    """`torch.cuda.memory_reserved`, which first flattens and sorts all the statistics."""
+    return int(torch.cuda.memory_stats_as_nested_dict()["reserved_bytes"]["all"]["current"])
 
 
 def _sources() -> dict[str, str]:

@@ -2,7 +2,7 @@
 
 import re
 import traceback
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from functools import cached_property, partial
@@ -77,12 +77,16 @@ class Examiner:
 
     def _examine(self, case: Case, job: str, options: Mapping[str, Any]) -> Verdict:
         call, copies, problems = getattr(self, f"_{case.calls}")(case)
-        problems += self._damage(call)
+        suspect = torch.stack(self._suspicions(call))
+        differences = [flag for copy in copies[1:] for flag in _differences(copies[0], copy).values()]
         tuning = dict(self.triton.chosen)
         observation = Observation(case, call.arguments(), copies, self.backend)
         verdict = self.judge.verdict(observation, diagnose if job in ("explain", "hold") else None)
         verdict.tuning, verdict.differentiable = tuning, call.differentiable if case.backward else None
-        verdict.varies = any(_differences(copies[0], copy) for copy in copies[1:])
+        # Judging has waited for the device, so reading the flags now does not.
+        verdict.varies = _any(differences)
+        if any(suspect.tolist()):
+            problems += self._damage(call)
         if problems:
             verdict.status, verdict.problems = "failed", problems + verdict.problems
         if job not in ("time", "hold") or verdict.status != "passed":
@@ -123,7 +127,7 @@ class Examiner:
 
     def _repeat(self, case: Case) -> _Outcome:
         call, copies, _ = self._once(case)
-        while len(copies) < 3 and not _raised(call.changed_inputs()):
+        while len(copies) < 3 and not (_any(call.suspicions()) and _raised(call.changed_inputs())):
             call.load({})
             copies.append(self._run(call))
         return call, copies, []
@@ -131,24 +135,25 @@ class Examiner:
     def _paired(self, case: Case) -> _Outcome:
         """Calls of the same shape come before this one and between its two passes, as other layers of a model do."""
         others = companions(case, partial(self.judge.allows, like=case))
-        contents = values(others[0], self.home)
+        contents = self._values(others[0])
         first, earlier, between = (Call(self.function, self.backend, other, contents) for other in others)
         call = self._call(case)
-        self._run(first, spare=True)
-        before = self._run(earlier, spare=True)
+        self._spare(first)
+        before = earlier.found() if self._spare(earlier) else {}
         self._pass(call, call.forward)
-        overwritten = _differences(before, earlier.found()) if before else []
+        changes = [_differences(before, earlier.found())] if before else []
         own = call.found()
-        self._run(between, spare=True)
-        overwritten += _differences(own, call.found())
+        self._spare(between)
+        changes.append(_differences(own, call.found()))
         self._pass(call, call.backward)
+        overwritten = [name for flags in changes for name in _raised(flags)]
         message = "`{}` changed during a later call, after it had been returned"
         return call, [call.found() | own], [Problem("output_changed", message.format(n), n) for n in overwritten[:1]]
 
     def _refill(self, case: Case) -> _Outcome:
         call = self._call(self.operator.companion(case))
-        self._run(call, spare=True)
-        call.refill(case, values(case, self.home))
+        self._spare(call)
+        call.refill(case, self._values(case))
         return call, [self._run(call)], []
 
     def _stream(self, case: Case) -> _Outcome:
@@ -159,31 +164,44 @@ class Examiner:
         floats = {name: tensor for name, tensor in call.values.items() if tensor.is_floating_point()}
         torch.cuda.synchronize()
         with torch.cuda.stream(self._side_stream):
-            self._run(call)  # compiling would hide the delay, and so would set-up that waits for the device
+            self._passes(call)  # compiling would hide the delay, and so would set-up that waits for the device
             call.load({name: torch.zeros_like(tensor) for name, tensor in floats.items()})
             torch.cuda.synchronize()
             torch.cuda._sleep(10_000_000)
             call.load(floats)
-            return call, [self._run(call)], []
+            self._passes(call)
+        return call, [call.found()], []
 
     @cached_property
     def _side_stream(self) -> torch.cuda.Stream:
         """Just one, since torch keeps a pool of memory for each."""
         return torch.cuda.Stream()
 
-    def _call(self, case: Case) -> Call:
-        return Call(self.function, self.backend, case, values(case, self.home))
+    def _values(self, case: Case) -> dict[str, Tensor]:
+        return values(case, self.home, dlse="lse" in self.backend.declared.grads)
 
-    def _run(self, call: Call, spare: bool = False) -> dict[str, Tensor]:
-        """The kernel may decline a `spare` call without declining the case."""
-        try:
-            self._pass(call, call.forward)
-            self._pass(call, call.backward)
-        except _Ended as ended:
-            if spare and ended.verdict.status == "declined":
-                return {}
-            raise
+    def _call(self, case: Case) -> Call:
+        call = Call(self.function, self.backend, case, self._values(case))
+        call.seal()
+        return call
+
+    def _run(self, call: Call) -> dict[str, Tensor]:
+        self._passes(call)
         return call.found()
+
+    def _spare(self, call: Call) -> bool:
+        """Whether the kernel took this call. It may decline it without declining the case."""
+        try:
+            self._passes(call)
+        except _Ended as ended:
+            if ended.verdict.status == "declined":
+                return False
+            raise
+        return True
+
+    def _passes(self, call: Call) -> None:
+        self._pass(call, call.forward)
+        self._pass(call, call.backward)
 
     def _pass(self, call: Call, step: Callable[[], None]) -> None:
         if step == call.backward and not call.differentiable:
@@ -220,6 +238,10 @@ class Examiner:
                 raise _Ended(Verdict("declined", reason=reason, differentiable=False)) from None
             raise _Ended(failed("exception", one_line(error), _trace(error))) from None
 
+    def _suspicions(self, call: Call) -> list[Tensor]:
+        """Flags, of which one is raised if `_damage` would find anything."""
+        return [*call.suspicions(), *map(self.fresh.overrun, call.results.values())]
+
     def _damage(self, call: Call) -> list[Problem]:
         flags: dict[Problem, Tensor] = {}
         if "inputs" not in self.skipped:
@@ -248,10 +270,12 @@ def _raised(flags: Mapping[T, Tensor]) -> list[T]:
     return list(compress(flags, torch.stack(list(flags.values())).tolist())) if flags else []
 
 
-def _differences(first: Mapping[str, Tensor], second: Mapping[str, Tensor]) -> list[str]:
-    return _raised(
-        {name: (bits(tensor) != bits(second[name])).any() for name, tensor in first.items() if name in second}
-    )
+def _any(flags: Sequence[Tensor]) -> bool:
+    return bool(_raised(dict(enumerate(flags))))
+
+
+def _differences(first: Mapping[str, Tensor], second: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    return {name: (bits(tensor) != bits(second[name])).any() for name, tensor in first.items() if name in second}
 
 
 def _trace(error: BaseException) -> str:

@@ -1,0 +1,81 @@
+"""`standings` in one launch, where torch takes about fifty for each result."""
+
+import math
+from collections.abc import Sequence
+from functools import cache, partial
+
+import torch
+from torch import Tensor
+
+from . import fused
+from .attention_gain import _SPREADS, _gain, with_gain_tests
+from .expected import Expected, Standing
+from .expected import standings as plain
+
+_Pairs = Sequence[tuple[Expected, Tensor]]
+
+
+def standings(pairs: _Pairs) -> list[Standing]:
+    """By the fused kernel where that is wanted and applies, and else as the plain function gives them."""
+    device = pairs[0][1].device
+    fits = fused.wanted(device) and all(_fits(*pair, device) for pair in pairs)
+    return computed(pairs) if fits and proven(device) else plain(pairs)
+
+
+def _fits(expected: Expected, found: Tensor, device: torch.device) -> bool:
+    alike = all(
+        (x.shape, x.device, x.dtype) == (found.shape, device, torch.float64) for x in (expected.value, expected.bound)
+    )
+    return (
+        alike and found.device == device and found.dtype in fused.DTYPES and 1 <= found.ndim <= 4 and found.numel() > 0
+    )
+
+
+def computed(pairs: _Pairs) -> list[Standing]:
+    """The kernel makes the test of gain. Any other trend is tested by its own function."""
+    from .fused_sums import sums_of  # needs Triton
+
+    shared = [_shared(expected) for expected, _ in pairs]
+    trends = [[] if x is not None else each.trend_shares(found) for (each, found), x in zip(pairs, shared, strict=True)]
+    sums = sums_of([(found, each.value, each.bound, x) for (each, found), x in zip(pairs, shared, strict=True)])
+    others = iter(torch.stack(flat).tolist() if (flat := [x for each in trends for x in each]) else ())
+    results = []
+    for (worst, telling, *gain), own in zip(sums, trends, strict=True):
+        shares = [worst, _gain_from(*gain), *(next(others) for _ in own)]
+        results.append(Standing(max(share for share in shares if not math.isnan(share)), bool(telling)))
+    return results
+
+
+def _shared(expected: Expected) -> Tensor | None:
+    """The shared error of the test of gain, if that is the only trend."""
+    match list(expected.trends.values()):
+        case [partial(func=test, args=(own, shared))] if test is _gain and own.bound is expected.bound:
+            return shared  # type: ignore[no-any-return]
+    return None
+
+
+def _gain_from(
+    shared: float, rows: float, weights: float, rr: float, rw: float, ww: float, reach_squared: float, reach: float
+) -> float:
+    """The end of `_gain`, from sums over the rows."""
+    c = rows / max(weights, 1)
+    scatter = math.sqrt(max(0.0, rr - 2 * c * rw + c * c * ww))
+    return abs(rows) / (min(math.sqrt(reach_squared), _SPREADS * scatter + 2 * reach) + shared * weights + 1)
+
+
+@cache
+def proven(device: torch.device) -> bool:
+    """Whether the kernel compiles here and agrees with the plain function. If not, it warns."""
+    return fused.proves("comparing", device, partial(_prove, device))
+
+
+def _prove(device: torch.device) -> None:
+    value = torch.randn(2, 3, 40, 72, generator=torch.Generator().manual_seed(0), device="cpu").double().to(device)
+    exact = Expected(value.transpose(1, 2), value.transpose(1, 2).abs() / 50 + 1e-3)
+    gain = with_gain_tests({"out": exact, "lse": Expected(value, value * 0)}, torch.float16, (), None)["out"]
+    spoilt = exact.value.float()
+    spoilt[-1, -1, -1, -1] = torch.nan
+    pairs = [(gain, (exact.value * 1.01).half()), (exact, exact.value.bfloat16().contiguous()), (exact, spoilt)]
+    for found, right in zip(computed(pairs), plain(pairs), strict=True):
+        if found.telling != right.telling or not math.isclose(found.share, right.share, rel_tol=1e-6):
+            raise ArithmeticError(f"they give {found}, and the plain function {right}.")
