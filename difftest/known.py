@@ -59,8 +59,15 @@ class Known:
 
     def is_fatal_for(self, case: Case) -> bool:
         """Whether the case may take the process down. Stale strides can send a kernel anywhere in memory."""
+        return (self.kind in _FATAL or self._writes_anywhere or bool(self.stale)) and self.covers(case)
+
+    def covers(self, case: Case) -> bool:
         space = space_of(case.op)
-        return (self.kind in _FATAL or bool(self.stale)) and matches(space, parse(space, self.where), case)
+        return matches(space, parse(space, self.where), case)
+
+    @property
+    def _writes_anywhere(self) -> bool:
+        return self.kind == "stray_write" and not self.outputs
 
     def leaves_nothing_of(self, domain: Domain) -> bool:
         """Whether every case of the domain is either not run, or excused whatever values it gives."""
@@ -70,12 +77,11 @@ class Known:
         return total and not any(domain.narrowed([limit.negated()]) for limit in parse(domain.space, self.where))
 
     def explains(self, case: Case, problem: Problem) -> bool:
-        space = space_of(case.op)
         kinds = (self.kind, "mismatch") if self.kind == "nan_padding" and case.poison == "nan" else (self.kind,)
         return (
-            problem.kind in kinds
+            (problem.kind in kinds or self._writes_anywhere)
             and (not self.outputs or problem.tensor in self.outputs)
             and (problem.nonfinite or not self.nonfinite)
             and self.message in problem.message
-            and matches(space, parse(space, self.where), case)
+            and self.covers(case)
         )

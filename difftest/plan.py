@@ -19,7 +19,7 @@ from .loaded import Backend
 from .settings import Settings
 from .strategies.case import Case
 from .strategies.domain import Domain
-from .strategies.limits import equals
+from .strategies.limits import equals, parse
 
 _COMBINATION_WEIGHT = 6
 _DEAREST_GOAL = {False: 12, True: 200}
@@ -62,7 +62,18 @@ class Plan:
         with self._lock:
             while len(self._groups) <= index:
                 self._groups.append(self._group(self.variants[len(self._groups) % len(self.variants)]))
-        return draw(self._groups[index], self.variants[index % len(self.variants)], f"{self.seed}/{index}")
+        group, variant, seed = self._groups[index], self.variants[index % len(self.variants)], f"{self.seed}/{index}"
+        case = draw(group, variant, seed)
+        # Half of the cases step out of the known failures that spoil `out`. The rest may meet another fault there.
+        for each in self._known if index // len(self.variants) % 2 else ():
+            if case and each.kind != "stray_write" and "out" in (each.outputs or ["out"]) and each.covers(case):
+                ways_out = ([limit.negated()] for limit in reversed(parse(variant.space, each.where)))
+                for way in ways_out:
+                    if outside := variant.narrowed(way):
+                        group, variant = group.narrowed(way) or outside, outside
+                        case = draw(group, variant, seed) or case
+                        break
+        return case
 
     def near(self, case: Case, index: int) -> Case | None:
         """A case that keeps most of this one's settings, for the variant that `index` belongs to."""

@@ -141,6 +141,7 @@ def _space(op: str, ragged: bool) -> Space:
                 ("seqlen_q", "heads", "kv_heads"),
                 lambda queries, many, few: queries * (many // few),
             ),
+            "value_percent": Derived("Dv as a percentage of D", ("head_dim_v", "head_dim"), lambda dv, d: 100 * dv / d),
             "unaligned": common.unaligned("q", "k", "v", "do"),
             "scale": common.SCALE_NUMBER,
         },

@@ -147,7 +147,7 @@ PAGED = replace(
     VARLEN,
     op="attention_paged",
     field_list=_fields([replace(VARLEN.fields["seqlen_q"], often=1)], []),
-    derived={name: VARLEN.derived[name] for name in ("group", "group_rows", "scale")}
+    derived={name: VARLEN.derived[name] for name in ("group", "group_rows", "value_percent", "scale")}
     | {"unaligned": common.unaligned("q", "k", "v")},
     rules=(*_TWO_CACHES, "batch>1 if seqlen_q=0"),
     usual=("seqlen_q<=seqlen_k if seqlen_k>0", "seqlen_q<=page_size if pages=contiguous"),

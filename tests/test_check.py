@@ -157,3 +157,9 @@ def test_a_fault_that_spoils_the_probes_does_not_turn_sound_roundings_into_failu
     where = ("seqlen=100", "v_heads=1", "batch=1", "calls=once")
     assert checked("chunked_and_wrong_under_slow_gates", where=(*where, "gates=normal"), **given).grade == "standard"
     assert checked("chunked_and_wrong_under_slow_gates", where=(*where, "gates=slow"), **given).failed == 6
+
+
+def test_a_gross_fault_is_not_blamed_on_results_that_are_merely_rounded(checked):
+    where = ("seqlen=100", "v_heads=1", "batch=1", "calls=once", "gates=normal", "betas=normal")
+    given = {"op": "kda", "mode": "bwd", "dtype": ("bfloat16",), "where": where, "fail_fast": True, "shrink_budget": 0}
+    assert checked("chunked_and_without_a_gradient_of_g", **given).failures[0].tensors == ["dg"]

@@ -26,7 +26,8 @@ def tile_fault(target, folder):
 
 
 def test_the_search_goes_on_around_a_known_failure(checked, kernel, tmp_path):
-    result = checked("drops_last_key", known=tile_fault(kernel("drops_last_key"), tmp_path))
+    known = tile_fault(kernel("drops_last_key"), tmp_path)
+    result = checked("drops_last_key", known=known, where=("seqlen_k=40,64,65,129",))
     assert result.status == "passed" and result.known > 1 and result.known_failures[0].still_fails
     [other] = checked("two_bugs", known=tile_fault(kernel("two_bugs"), tmp_path)).failures
     assert other.case["scale"] != "default"
@@ -113,3 +114,10 @@ def test_each_saved_case_meets_the_conditions_of_its_entry(name):
     known, saved = BUILT_IN[name], casefile.load(Path(BUILT_IN[name].case))
     space = space_of(saved.case["op"])
     assert saved.target == known.backend and matches(space, parse(space, known.where), saved.cases()[-1])
+
+
+def test_a_write_that_may_land_anywhere_explains_anything_and_is_not_run():
+    wild, near = BUILT_IN["fa2-paged-empty-keys"], BUILT_IN["fa2-lse-overrun"]
+    [first], [second] = (casefile.load(Path(each.case)).cases() for each in (wild, near))
+    assert wild.is_fatal_for(first) and wild.explains(first, Problem("input_changed", "", "v_cache"))
+    assert not near.is_fatal_for(second) and not near.explains(second, Problem("mismatch", "", "lse"))

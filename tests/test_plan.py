@@ -137,3 +137,11 @@ def test_no_variant_lies_wholly_in_a_known_failure_unless_all_do():
 
     assert max(head_dims()) <= 32 < max(head_dims(outputs=("dq",)))
     assert len(head_dims(("head_dim>32",))) == 1
+
+
+def test_half_of_the_cases_step_out_of_a_known_failure():
+    backend = Backend("kernel", "attention_varlen", Declaration(), (), "", "", (), "cpu", None, {})
+    known = Known("kernel", "wrong", ("seqlen_k%64!=0",))
+    plan = Plan(backend, backend.domain(Settings()), Settings(), 0, [], known=[known])
+    inside = [known.covers(plan.case(index)) for index in range(20)]
+    assert any(inside[::2]) and not any(inside[1::2])

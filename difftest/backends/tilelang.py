@@ -15,6 +15,7 @@ from .tables import gathered, padded
 
 _KEY_BLOCK, _HEAD_BLOCK = 64, 64  # as the examples set them
 _HEADS = ("heads%16==0", "heads=16,32,48,64,80,96,112,128 if heads<=128")  # the second brings in part-full blocks
+_WARPS = "head_dim_v>=64 if heads%32!=0"  # or its eight warps cannot share a tile
 _ROPE = ("rope_dim>0", "rope_dim%16==0")
 _CAPACITY = 8192
 """The paged kernel is compiled for the size of the cache, so every smaller one is padded to this many keys a row."""
@@ -97,7 +98,15 @@ def _declared(split: bool, where: list[str], size: str) -> Kernel:
         op="mla_decode",
         version=import_module("tilelang").__version__,
         dtypes=["float16"],
-        where=["seqlen_q=1", *_HEADS, *_ROPE, "contiguous", "num_splits>1" if split else "num_splits<=1", *where],
+        where=[
+            "seqlen_q=1",
+            *_HEADS,
+            _WARPS,
+            *_ROPE,
+            "contiguous",
+            "num_splits>1" if split else "num_splits<=1",
+            *where,
+        ],
         specializes=["batch", "heads", "head_dim", "head_dim_v", "scale", size, *["num_splits"] * split],
         max_compiles=12,
     )

@@ -110,14 +110,15 @@ class Judge:
         if max(shares.values()) > 1 and self.settings.precision == "standard":
             roundings = self._widened(seen, roundings)
             shares = seen.shares(roundings)
-        expected = seen.expected(roundings)
-        problems = [
-            mismatch(
-                name, seen.worst_copy(name, roundings), expected[name], self.operator.axes(name), seen.first_head(name)
-            )
-            for name, share in shares.items()
-            if share > 1
-        ]
+        problems = [self._problem(seen, name, roundings) for name, share in shares.items() if share > 1]
+        loosest = roundings | self.operator.possible(dtype)
+        if problems and self.settings.precision == "standard" and not seen.passes(loosest):
+            # The same fault may have spoilt the probes, so what a sound kernel's roundings would explain is not blamed.
+            problems = [
+                replace(each, nonfinite=self._problem(seen, each.tensor, loosest).nonfinite)
+                for each in problems
+                if seen.shares(loosest)[each.tensor] > 1
+            ]
         verdict = Verdict(
             "failed" if problems else "passed", problems, shares=shares, roundings=tuple(sorted(roundings))
         )
@@ -126,6 +127,10 @@ class Judge:
             if "out" not in verdict.shares:
                 verdict.status, verdict.reason = "unchecked", "zeros would have passed too"
         return verdict
+
+    def _problem(self, seen: Observation, name: str, roundings: frozenset[str]) -> Problem:
+        found, expected = seen.worst_copy(name, roundings), seen.expected(roundings)[name]
+        return mismatch(name, found, expected, self.operator.axes(name), seen.first_head(name))
 
     def _widened(self, seen: Observation, start: frozenset[str]) -> frozenset[str]:
         """The fewest granted roundings that explain the error; or all that are granted, if they do not."""

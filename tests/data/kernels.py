@@ -268,3 +268,9 @@ def chunked_and_wrong_under_slow_gates(q, k, v, g, beta):
 
     out, _ = kda_tensor_cores(q, k, v, g, beta, q.shape[3] ** -0.5, None, None, False)
     return out * (2 if g.mean() > -0.1 else 1)
+
+
+def chunked_and_without_a_gradient_of_g(q, k, v, g, beta):
+    from difftest.audit.catalog import kda_tensor_cores
+
+    return kda_tensor_cores(q, k, v, g.detach(), beta, q.shape[3] ** -0.5, None, None, False)[0]
