@@ -1,23 +1,22 @@
-"""`kda_bounds.estimates` for a forward pass, by fused kernels. docs/oracle-kda.md describes them."""
+"""`kda_bounds.estimates` for a forward pass, and `kda_bounds.bounds`, by fused kernels: see docs/oracle-kda.md."""
 
-import warnings
 from contextlib import suppress
 from functools import cache
 
 import torch
 from torch import Tensor
 
-from . import fused, kda_chunks
+from . import fused, kda_bounds, kda_chunks
 from .kda_bounds import CERTAIN, CHUNK, Doubt, Estimate, Model, Tokens, float32_error, mean_square, pooled
-from .kda_bounds import estimates as plain_estimates
 
-DEVICES = {"cuda"}
-"""Adding "cpu" runs the kernels in Triton's interpreter, which only a test of them should want."""
 TOLERANCE = 1e-6
 """How far values and bounds may be from the plain ones, as a share of the bound."""
 
-_DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 _WIDTHS = (64, 128, 256)
+
+
+def _wanted(x: Tensor) -> bool:
+    return fused.wanted(x.device) and x.numel() >= kda_chunks.WORTH_COMPILING
 
 
 def estimates(
@@ -25,43 +24,42 @@ def estimates(
 ) -> dict[str, Estimate]:
     """From the kernels where they apply, and else from the plain reference."""
     device, width = tokens.v.device, next((n for n in _WIDTHS if n >= max(tokens.k.shape[2], tokens.v.shape[2])), 0)
-    wanted = fused.enabled() and device.type in DEVICES and tokens.v.numel() >= kda_chunks.WORTH_COMPILING
     # Shorter sequences get shorter chunks from the plain reference.
-    fit = width and tokens.do is None and model.dtype in _DTYPES and max(tokens.lengths) > CHUNK // 2
+    fit = width and tokens.do is None and model.dtype in fused.DTYPES and max(tokens.lengths) > CHUNK // 2
     roundings = ("chunks",) * model.rounds + ("state",) * model.rounds_state
-    if wanted and fit and proven(width, model.dtype, roundings, model.independent, device):
+    if _wanted(tokens.v) and fit and proven(width, model.dtype, roundings, model.independent, device):
         doubt = doubt._replace(rounded=list(doubt.rounded), shifted=list(doubt.shifted))  # the plain one may need them
         with suppress(torch.OutOfMemoryError):  # padding makes narrow heads larger here
             if results := computed(tokens, model, doubt, width):
                 return results
-    return plain_estimates(tokens, model, doubt, weights)
+    return kda_bounds.estimates(tokens, model, doubt, weights)
 
 
 def computed(tokens: Tokens, model: Model, doubt: Doubt, width: int) -> dict[str, Estimate] | None:
     """By the kernels for heads of up to `width`, proven or not. None if anything is not finite."""
-    from .fused_kda_launch import Batch  # needs Triton
+    from .fused_kda_launch import Batch, Results  # needs Triton
 
     batch, independent = Batch(tokens, width), model.independent
     values, energy = batch.with_energies(*model.tiny)
-    variances = [model.least_variance * x for x in energy]
+    variances = Results(*(model.least_variance * x for x in energy))
 
-    def typical(out: Tensor, state: Tensor, by_column: bool = True) -> tuple[Tensor, Tensor]:
-        return (
-            batch.typical(out, values.out, energy.out, independent, by_column),
-            pooled("final_state", mean_square(state - values.state, independent), energy.state, None, by_column),
-        )
+    def pool(seen: Results, by_column: bool = True, adds: bool = False) -> None:
+        batch.pool(seen.out, energy.out, variances.out, by_column, adds)
+        typical = pooled("final_state", seen.state, energy.state, None, by_column)
+        (torch.add if adds else torch.maximum)(variances.state, typical, out=variances.state)
 
     for imitation in model.imitations(max(tokens.lengths)):
-        variances = list(map(torch.maximum, variances, typical(*batch.imitated(model.dtype, imitation))))
+        pool(batch.imitated(model.dtype, imitation, values, independent))
     for samples, relative_errors in ((doubt.rounded, True), (doubt.shifted, False)):
         if runs := [Batch(sample, width).exact() for sample in samples]:
-            out, state = map(torch.stack, zip(*runs, strict=True))
-            variances = list(map(torch.add, variances, typical(out, state, relative_errors or state.shape[-1] == 1)))
+            errors = (torch.stack(found).sub_(exact) for exact, *found in zip(values, *runs, strict=True))
+            seen = Results(*(mean_square(x, independent) for x in errors))
+            pool(seen, by_column=relative_errors or tokens.v.shape[2] == 1, adds=True)
     relative = float32_error(tokens, batch.gate_sums(), doubt)[..., None]
     margin = batch.unpacked(energy.out).sqrt().mul_(batch.by_token(relative))
     results = {
-        "out": Estimate(batch.unpacked(values.out), margin, batch.unpacked(variances[0])),
-        "final_state": Estimate(values.state, relative[..., None] * energy.state.sqrt(), variances[1]),
+        "out": Estimate(batch.unpacked(values.out), margin, batch.unpacked(variances.out)),
+        "final_state": Estimate(values.state, relative[..., None] * energy.state.sqrt(), variances.state),
     }
     return results if torch.stack([each.variance.sum() for each in results.values()]).isfinite().all() else None
 
@@ -69,26 +67,13 @@ def computed(tokens: Tokens, model: Model, doubt: Doubt, width: int) -> dict[str
 @cache
 def proven(width: int, dtype: torch.dtype, roundings: tuple[str, ...], independent: bool, device: torch.device) -> bool:
     """Whether the kernels compile here and agree with the plain reference on a small case. If not, it warns."""
-    try:
-        _prove(width, Model(dtype, roundings, independent), device)
-    except torch.OutOfMemoryError:
-        raise
-    except Exception as error:
-        reason = " ".join(f"{type(error).__name__}: {error}".split())[-300:]
-        warnings.warn(
-            f"The fused KDA kernels for heads of up to {width} are not used on {device}. {reason}", stacklevel=1
-        )
-        return False
-    return True
 
+    def proof() -> None:
+        tokens = example((150, 0, 20), 2, width - 8, width - 16, device)
+        doubt = Doubt(rounded=[tokens._replace(beta=1.001 * tokens.beta)])
+        compare(tokens, Model(dtype, roundings, independent), doubt, width)
 
-def _prove(width: int, model: Model, device: torch.device) -> None:
-    from .kda_triton import runs_on
-
-    if not runs_on(device):
-        raise RuntimeError("TRITON_INTERPRET must be set for a CPU, and only then.")
-    tokens = example((150, 0, 20), 2, width - 8, width - 16, device)
-    compare(tokens, model, Doubt(rounded=[tokens._replace(beta=1.001 * tokens.beta)]), width)
+    return fused.proves(f"KDA with heads of up to {width}", device, proof)
 
 
 def example(lengths: tuple[int, ...], heads: int, depth: int, width: int, device: torch.device) -> Tokens:
@@ -108,10 +93,31 @@ def compare(tokens: Tokens, model: Model, doubt: Doubt, width: int) -> None:
     found = computed(tokens, model, doubt, width)
     if found is None:
         raise ArithmeticError("their results are not finite.")
-    with fused.using(False):
-        expected = plain_estimates(tokens, model, doubt)
-    for name, plain in expected.items():
+    for name, plain in kda_bounds.estimates(tokens, model, doubt).items():
         own = found[name]
         changes = own.value - plain.value, own.margin - plain.margin, own.variance.sqrt() - plain.variance.sqrt()
         if not (torch.stack(changes).abs() <= TOLERANCE * plain.margin).all():
             raise ArithmeticError(f"their `{name}` differs from the plain reference's.")
+
+
+def bounds(estimate: Estimate, sigmas: float, u: float, t: float) -> Tensor:
+    """From the kernel where it applies, and else from the plain reference."""
+    alike = len({x.shape for x in estimate}) == 1
+    if _wanted(estimate.value) and alike and bounds_proven(estimate.value.device):
+        from . import fused_kda_launch
+
+        return fused_kda_launch.bounds(estimate, sigmas, u, t)
+    return kda_bounds.bounds(estimate, sigmas, u, t)
+
+
+@cache
+def bounds_proven(device: torch.device) -> bool:
+    def proof() -> None:
+        from . import fused_kda_launch
+
+        sizes = torch.tensor([0.0, 0.3, 7.0, torch.inf, torch.nan], dtype=torch.float64, device=device)
+        estimate = Estimate(*torch.cartesian_prod(-sizes, sizes, sizes).T)
+        found, plain = (each.bounds(estimate, 10.0, 0.1, 0.01) for each in (fused_kda_launch, kda_bounds))
+        torch.testing.assert_close(found, plain, rtol=1e-12, atol=0.0)
+
+    return fused.proves("KDA's bounds", device, proof)

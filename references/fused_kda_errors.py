@@ -1,5 +1,5 @@
 # mypy: allow-untyped-defs, allow-incomplete-defs
-"""Triton kernels for the forward half of `kda_errors.energies`, and for `kda_bounds.pooled`, on chunks of 64.
+"""Triton kernels for the forward half of `kda_errors.energies`, on chunks of 64, and for `kda_bounds`.
 
 Tensors lie as in `fused_kda_pass`, and those with a matrix for each chunk are `[chunks, heads, WIDTH, WIDTH]`. `floors`
 holds `least` and `least_decay`. A state's energy is zero in the key channels past `depth`, which are padding.
@@ -237,47 +237,38 @@ def out_energies(
 
 
 @triton.jit
+def _larger(x, y):
+    return tl.where(x > y, x, y)  # a NaN in `y` stays
+
+
+@triton.jit
 def _ratio(seen, energy, real):
     return tl.where(real & (energy > 0), seen / energy, 0.0)
 
 
-@triton.jit(do_not_specialize=["lines", "heads", "width", "runs", "independent", "by_column"])
-def pool(
-    found,
-    value,
-    energy,
-    typical,
-    counts,
-    lines: tl.int64,
-    heads,
-    width,
-    runs,
-    independent,
-    by_column,
-    WIDTH: tl.constexpr,
-    COLUMNS: tl.constexpr,
-):
-    """The typical squared error of each element of `out`. `counts` has the number of tokens in each chunk."""
+@triton.jit(do_not_specialize=["heads", "width", "by_column", "adds"])
+def pool(seen, energy, variance, counts, heads, width, by_column, adds, WIDTH: tl.constexpr, COLUMNS: tl.constexpr):
+    """Raises `variance` to the pooled `seen`, or adds that to it. `counts` has the number of tokens in each chunk."""
     _, chunk, line = _chunk(heads, 1)
     row, count = tl.arange(0, ROWS)[:, None], tl.load(counts + chunk // heads)
     rows, along = line * WIDTH + row * heads * WIDTH, tl.zeros((ROWS, COLUMNS), tl.float64)
     for start in range(0, width, COLUMNS):
         column = start + tl.arange(0, COLUMNS)
-        exact = tl.load(value + rows + column)
-        error = tl.load(found + rows + column) - exact
-        seen, first = error * error, error * error * 0.5
-        for run in range(1, runs):
-            error = tl.load(found + run * lines * WIDTH + rows + column) - exact
-            seen += error * error
-        seen *= 1 / runs.to(tl.float64)
-        seen = tl.where((independent == 0) & (first > seen), first, seen)
-        tl.store(typical + rows + column, seen)
-        along += _ratio(seen, tl.load(energy + rows + column), column[None, :] < width)
+        along += _ratio(tl.load(seen + rows + column), tl.load(energy + rows + column), column[None, :] < width)
     of_row = tl.sum(along, 1)[:, None] / width
-    tl.debug_barrier()
     for start in range(0, width, COLUMNS):
-        column = start + tl.arange(0, COLUMNS)
-        seen, own = tl.load(typical + rows + column), tl.load(energy + rows + column)
-        of_column = tl.sum(_ratio(seen, own, (row < count) & (by_column != 0)), 0)[None, :] / tl.maximum(count, 1)
-        pooled = tl.maximum(of_row, of_column) * own
-        tl.store(typical + rows + column, tl.where(pooled > seen, pooled, seen))  # keeps a NaN
+        cell = rows + (start + tl.arange(0, COLUMNS))
+        squares, own, before = tl.load(seen + cell), tl.load(energy + cell), tl.load(variance + cell)
+        of_column = tl.sum(_ratio(squares, own, (row < count) & (by_column != 0)), 0)[None, :] / tl.maximum(count, 1)
+        pooled = _larger(tl.maximum(of_row, of_column) * own, squares)
+        tl.store(variance + cell, tl.where(adds != 0, before + pooled, _larger(before, pooled)))
+
+
+@triton.jit(do_not_specialize=["count"])
+def bounds(value, margin, variance, bound, numbers, count: tl.int64, BLOCK: tl.constexpr):
+    """`numbers` holds the other arguments of `kda_bounds.bounds`."""
+    at = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    sigmas, u, t, inside = tl.load(numbers), tl.load(numbers + 1), tl.load(numbers + 2), at < count
+    slack = tl.load(margin + at, inside, 0.0) + sigmas * tl.sqrt(tl.load(variance + at, inside, 0.0))
+    whole = slack + u * (tl.abs(tl.load(value + at, inside, 0.0)) + slack) + t
+    tl.store(bound + at, tl.where(whole >= 0, whole, float("inf")), inside)

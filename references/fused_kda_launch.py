@@ -1,6 +1,6 @@
 """Lays out a problem for the fused KDA kernels, and launches them."""
 
-from functools import lru_cache
+from functools import lru_cache, partial
 from itertools import accumulate
 from typing import Any, NamedTuple
 
@@ -10,7 +10,7 @@ from torch import Tensor
 
 from . import fused_kda_errors as errors
 from . import fused_kda_pass as passes
-from .kda_bounds import CHUNK, LOWEST_GATE, Imitation, Tokens
+from .kda_bounds import CHUNK, LOWEST_GATE, Estimate, Imitation, Tokens, mean_square
 from .kda_chunks import Grid
 from .kda_errors import DROPPED, Dither
 from .kda_triton import KINDS
@@ -29,24 +29,36 @@ TILES = {
     "pairs": Tile(16, 1, 2),
     "inverses": Tile(16, 1, 1),
     "operands": Tile(32, 4, 1),
+    "exact operands": Tile(64, 4, 2),
     "scan": Tile(32, 4, 3),
-    "exact scan": Tile(16, 4, 3),
-    "outputs": Tile(64, 4, 2),
-    "key_energies": Tile(32, 4, 1),
-    "write_energies": Tile(32, 4, 2),
-    "steps": Tile(32, 4, 2),
-    "carry": Tile(32, 4, 3),
-    "state_reads": Tile(32, 4, 2),
+    "exact scan": Tile(16, 4, 4),
+    "outputs": Tile(32, 4, 3),
+    "exact outputs": Tile(64, 4, 3),
+    "key_energies": Tile(64, 4, 2),
+    "write_energies": Tile(64, 4, 2),
+    "steps": Tile(64, 4, 2),
+    "carry": Tile(16, 4, 4),
+    "state_reads": Tile(32, 4, 3),
     "out_energies": Tile(64, 4, 2),
     "pool": Tile(16, 4, 1),
 }
 RUNS_AT_ONCE = 2
+_BLOCK = 1024
 
 
 class Results(NamedTuple):
     out: Tensor
     """Padded: see `Batch.unpacked`."""
     state: Tensor
+
+
+class _Moves(NamedTuple):
+    rows: Tensor
+    """Of each token."""
+    padding: Tensor
+    """The other rows."""
+    tokens: Tensor
+    """For each row, its token or the last one before it."""
 
 
 class Batch:
@@ -58,7 +70,11 @@ class Batch:
         *starts, self.rows = accumulate((-(-n // ALIGNMENT) * ALIGNMENT for n in lengths), initial=0)
         spans = [(start, start + n) for start, n in zip(starts, lengths, strict=True)]
         counts = [min(max(n - at, 0), CHUNK) for n in lengths for at in range(0, n + -n % ALIGNMENT, CHUNK)]
-        self._rows = None if self.rows == sum(lengths) else self._sent(torch.cat([torch.arange(*x) for x in spans]))
+        self._moves = None
+        if self.rows > sum(lengths):
+            real = (torch.arange(CHUNK, device="cpu") < torch.tensor(counts, device="cpu")[:, None]).flatten()
+            moves = real.nonzero()[:, 0], (~real).nonzero()[:, 0], real.cumsum(0) - 1
+            self._moves = _Moves(*map(self._sent, moves))
         self._gates = self._packed(tokens.g.clamp_min(LOWEST_GATE), width)
         state = tokens.initial_state
         self.tensors: dict[str, Any] = {
@@ -79,18 +95,19 @@ class Batch:
         }
 
     def exact(self) -> Results:
-        return Results(*(x[0] for x in self._results(self._exact_pass())))
+        return self._results(self._exact_pass())
 
-    def imitated(self, dtype: torch.dtype, imitation: Imitation) -> Results:
-        """With a first axis for the runs."""
+    def imitated(self, dtype: torch.dtype, imitation: Imitation, exact: Results, independent: bool) -> Results:
+        """The `mean_square` of the runs' errors."""
         own = {} if imitation.size == CHUNK else {"sums": self._sums(imitation.size)}
-        own |= {"read_energies": None, "states": None} | _rounding(dtype, imitation, self.device)
-        return self._results(self._pass(own))
+        own |= {"read_energies": None, "exact": exact.out, "independent": int(independent)}
+        found = self._pass(own | _rounding(dtype, imitation, self.device))
+        return Results(found["out"], mean_square(self._cropped(found["final"]) - exact.state, independent))
 
     def with_energies(self, tiny: float, tiny_decay: float) -> tuple[Results, Results]:
         """The exact results, and their energies."""
         exact = self._exact_pass()
-        values = Results(*(x[0] for x in self._results(exact)))
+        values = self._results(exact)
         given = exact | {"floors": self._sent(torch.tensor([tiny**2, tiny_decay**2], dtype=torch.float64))}
         given |= {name: self._per_token() for name in ("erase_energy", "solver", "write_energy", "overlapped")}
         given |= {name: self._per_chunk() for name in ("transition", "added", "carried")}
@@ -102,13 +119,11 @@ class Batch:
         self._launch(errors.carry, given, given["sequences"] * self.heads)
         self._launch(errors.state_reads, given, chunks)
         self._launch(errors.out_energies, given, chunks)
-        return values, Results(given["out_energy"], self._results(given).state + values.state.square())
+        return values, Results(given["out_energy"], self._cropped(given["final"]) + values.state.square())
 
-    def typical(self, found: Tensor, value: Tensor, energy: Tensor, independent: bool, by_column: bool) -> Tensor:
-        given = self.tensors | {"found": found, "value": value, "energy": energy, "typical": self._per_token()}
-        given |= {"runs": len(found), "independent": int(independent), "by_column": int(by_column)}
-        self._launch(errors.pool, given, self.rows // CHUNK * self.heads, blocks=1)
-        return given["typical"]
+    def pool(self, seen: Tensor, energy: Tensor, variance: Tensor, by_column: bool, adds: bool) -> None:
+        given = {"seen": seen, "energy": energy, "variance": variance, "by_column": int(by_column), "adds": int(adds)}
+        self._launch(errors.pool, self.tensors | given, self.rows // CHUNK * self.heads, blocks=1)
 
     def gate_sums(self) -> Tensor:
         """`[chunks, heads, channels]`."""
@@ -116,24 +131,29 @@ class Batch:
 
     def unpacked(self, out: Tensor) -> Tensor:
         out = out[..., : self.tensors["width"]]
-        return out if self._rows is None else out.index_select(0, self._rows)
+        return out if self._moves is None else out.index_select(0, self._moves.rows)
 
     def by_token(self, by_sequence: Tensor) -> Tensor:
         lengths = self.tokens.lengths
         return by_sequence.repeat_interleave(self._sent(torch.tensor(list(lengths))), 0, output_size=sum(lengths))
 
-    def _results(self, given: dict[str, Any]) -> Results:
-        return Results(given["out"], given["final"][..., : given["depth"], : given["width"]])
+    def _cropped(self, state: Tensor) -> Tensor:
+        return state[..., : self.tensors["depth"], : self.tensors["width"]]
+
+    def _results(self, exact: dict[str, Any]) -> Results:
+        return Results(exact["out"], self._cropped(exact["final"][0]))
 
     def _exact_pass(self) -> dict[str, Any]:
-        own = {"read_energies": self._new(self.rows, self.heads, CHUNK), "states": self._per_chunk()}
+        own = {"read_energies": self._new(self.rows, self.heads, CHUNK), "exact": None, "independent": 0}
         return self._pass(own | _rounding(None, Imitation(CHUNK, False, False, 1), self.device))
 
     def _pass(self, own: dict[str, Any]) -> dict[str, Any]:
         given = self.tensors | own
         runs, size, tiles = given["runs"], given["size"], self.rows // CHUNK * self.heads
+        stored = partial(self._new, runs, dtype=torch.float32 if given["STORED"] else torch.float64)
         given |= {name: self._new(runs, self.rows, self.heads, size) for name in ("reads", "overlaps", "inverse")}
-        given |= {name: self._per_token(runs) for name in ("q_head", "k_tail", "erase", "writes", "out")}
+        given |= {name: stored(self.rows, self.heads, self.width) for name in ("q_head", "k_tail", "erase", "writes")}
+        given |= {"states": stored(self.rows // size, self.heads, self.width, self.width), "out": self._per_token()}
         given |= {"targets": given["writes"], "final": self._new(runs, *given["initial"].shape)}
         together = min(runs, RUNS_AT_ONCE)
         given |= {"RUNS": together, "groups": runs // together, "tasks": 4 + size // 16, "TOKENS": min(size, CHUNK)}
@@ -141,7 +161,7 @@ class Batch:
         self._launch(passes.inverses, given, self.rows // size * self.heads, runs, blocks=1)
         self._launch(passes.operands, given, tiles * runs)
         self._launch(passes.scan, given, given["sequences"] * self.heads, runs)
-        self._launch(passes.outputs, given, tiles, runs)
+        self._launch(passes.outputs, given, self.rows // given["TOKENS"] * self.heads)
         return given
 
     def _launch(self, kernel: Any, given: dict[str, Any], count: int, runs: int = 1, blocks: int = 0) -> None:
@@ -158,21 +178,30 @@ class Batch:
 
     def _packed(self, x: Tensor, width: int) -> Tensor:
         x = x if x.shape[2] == width else F.pad(x, (0, width - x.shape[2]))
-        if self._rows is None:
+        if self._moves is None:
             return x.contiguous()
-        return x.new_zeros(self.rows, *x.shape[1:]).index_copy_(0, self._rows, x)
+        return x.index_select(0, self._moves.tokens).contiguous().index_fill_(0, self._moves.padding, 0.0)
 
     def _sent(self, x: Tensor) -> Tensor:
         return x.to(self.device, non_blocking=True)
 
-    def _new(self, *shape: int) -> Tensor:
-        return torch.empty(shape, dtype=torch.float64, device=self.device)
+    def _new(self, *shape: int, dtype: torch.dtype = torch.float64) -> Tensor:
+        return torch.empty(shape, dtype=dtype, device=self.device)
 
-    def _per_token(self, *runs: int) -> Tensor:
-        return self._new(*runs, self.rows, self.heads, self.width)
+    def _per_token(self) -> Tensor:
+        return self._new(self.rows, self.heads, self.width)
 
     def _per_chunk(self) -> Tensor:
         return self._new(self.rows // CHUNK, self.heads, self.width, self.width)
+
+
+def bounds(estimate: Estimate, *numbers: float) -> Tensor:
+    fields = [x.contiguous() for x in estimate]
+    bound, count = torch.empty_like(fields[0]), fields[0].numel()
+    sent = torch.tensor(numbers, dtype=torch.float64).to(bound.device, non_blocking=True)
+    with torch.cuda.device_of(bound):
+        errors.bounds[(-(-count // _BLOCK),)](*fields, bound, sent, count, _BLOCK)
+    return bound
 
 
 @lru_cache(64)

@@ -1,9 +1,10 @@
 # mypy: allow-untyped-defs, allow-incomplete-defs
 """Triton kernels for the forward half of `kda_chunks.Pass`, exact or with the roundings of `kda_errors.Dither`.
 
-Everything is float64. Token tensors are `[runs, rows, heads, WIDTH]`, with every sequence starting at a multiple of 128
-rows and zeros as padding. A chunk's triangular matrices are `[runs, rows, heads, size]`, and are unset above the
-diagonal. A *line* is one row of one head. `grids` is `[runs, PLACES, 2]`: each place's stretch, and its reciprocal.
+Token tensors are `[runs, rows, heads, WIDTH]`, with every sequence starting at a multiple of 128 rows and zeros as
+padding. A *line* is one row of one head. A chunk's triangular matrices are `[runs, rows, heads, size]`, and are unset
+above the diagonal. `grids` is `[runs, PLACES, 2]`: each place's stretch, and its reciprocal. Arithmetic is float64, but
+rounded token tensors and states are stored still stretched, which float32 holds exactly.
 """
 
 import triton
@@ -21,10 +22,22 @@ ERASE, VALUES, TARGETS, SEEN, WRITES, CARRIED, WHOLE, QK, KK, PLACES = map(tl.co
 
 
 @triton.jit
-def _rounded(x, grids, place, KIND: tl.constexpr):
+def _stretched(x, grids, place, KIND: tl.constexpr):
     if KIND != 0:
-        x = narrowed(x * tl.load(grids + 2 * place), KIND) * tl.load(grids + 2 * place + 1)
+        x = narrowed(x * tl.load(grids + 2 * place), KIND)
     return x
+
+
+@triton.jit
+def _shrunk(x, grids, place, KIND: tl.constexpr):
+    if KIND != 0:
+        x = x.to(tl.float64) * tl.load(grids + 2 * place + 1)
+    return x
+
+
+@triton.jit
+def _rounded(x, grids, place, KIND: tl.constexpr):
+    return _shrunk(_stretched(x, grids, place, KIND), grids, place, KIND)
 
 
 @triton.jit
@@ -35,7 +48,7 @@ def decay(exponent, negligible):
 
 @triton.jit
 def times(left, right, total):
-    return tl.dot(left, right, total, input_precision="ieee", out_dtype=tl.float64)
+    return tl.dot(left.to(tl.float64), right.to(tl.float64), total, input_precision="ieee", out_dtype=tl.float64)
 
 
 @triton.jit
@@ -193,24 +206,22 @@ def operands(
         so_far, key = tl.load(sums + at), tl.load(k + at)
         head, ours = decay(so_far, negligible), token[:, None] >= first
         tail = decay(tl.load(sums + (start | size - 1) * heads * WIDTH + column)[None, :] - so_far, negligible)
-        tl.store(q_head + own * WIDTH + at, _rounded(tl.load(q + at) * head, grids, Q_HEAD, STORED), ours)
-        tl.store(k_tail + own * WIDTH + at, _rounded(key * tail, grids, K_TAIL, STORED), ours)
+        tl.store(q_head + own * WIDTH + at, _stretched(tl.load(q + at) * head, grids, Q_HEAD, STORED), ours)
+        tl.store(k_tail + own * WIDTH + at, _stretched(key * tail, grids, K_TAIL, STORED), ours)
         weights = _rounded(lower(inverse + own * size, row, token[None, :], heads, size), grids, INVERSE, STORED)
         erased = times(weights, _rounded(strength * key * head, grids, KEYS, STORED), erased)
         target = times(weights, _rounded(strength * tl.load(v + at), grids, VALUES, STORED), target)
     cell = row * heads * WIDTH + column
-    tl.store(erase + own * WIDTH + cell, _rounded(erased, grids, ERASE, STORED))
-    tl.store(targets + own * WIDTH + cell, _rounded(target, grids, TARGETS, STORED))
+    tl.store(erase + own * WIDTH + cell, _stretched(erased, grids, ERASE, STORED))
+    tl.store(targets + own * WIDTH + cell, _stretched(target, grids, TARGETS, STORED))
 
 
 @triton.jit(do_not_specialize=["lines", "heads", "sequences", "size", "carries"])
 def scan(
     sums,
-    q_head,
     k_tail,
     erase,
     writes,
-    out,
     initial,
     final,
     states,
@@ -228,60 +239,91 @@ def scan(
     TOKENS: tl.constexpr,
     SLICE: tl.constexpr,
 ):
-    """A program carries some columns of one head's state through one sequence.
-
-    `writes` holds the targets at first, and `out` gets only what is read from each chunk's first state.
-    """
+    """A program carries some columns of one head's state through one sequence. `writes` holds the targets at first."""
     program, run, blocks = tl.program_id(0), tl.program_id(1), WIDTH // COLUMNS
     column, channel = program % blocks * COLUMNS + tl.arange(0, COLUMNS), tl.arange(0, WIDTH)
     owner = (program // blocks).to(tl.int64)
     head, sequence, grids = owner % heads, owner // heads, grids + run * 2 * PLACES
     cell, down = channel[:, None] * WIDTH + column, tl.arange(0, TOKENS)[:, None] * heads * WIDTH
-    final += (run.to(tl.int64) * sequences * heads + owner) * WIDTH * WIDTH
     state, inner = tl.load(initial + owner * WIDTH * WIDTH + cell), tl.arange(0, SLICE)
-    for row in range(tl.load(spans + 2 * sequence), tl.load(spans + 2 * sequence + 1), size):
+    start, stop = tl.load(spans + 2 * sequence), tl.load(spans + 2 * sequence + 1)
+    seen = states + ((run * lines + start * heads) // size + head) * WIDTH * WIDTH
+    for row in range(start, stop, size):
         whole = decay(tl.load(sums + ((row + size - 1) * heads + head) * WIDTH + channel), negligible)
-        if STORED == 0:
-            seen = states + (row // ROWS * heads + head) * WIDTH * WIDTH
-        else:
-            seen = final
-            if carries:
-                state, whole = _rounded(state, grids, CARRIED, STORED), _rounded(whole, grids, WHOLE, STORED)
-        tl.store(seen + cell, _rounded(state, grids, SEEN, STORED))
+        if carries:
+            state, whole = _rounded(state, grids, CARRIED, STORED), _rounded(whole, grids, WHOLE, STORED)
+        tl.store(seen + cell, _stretched(state, grids, SEEN, STORED))
         state *= whole[:, None]
-        tl.debug_barrier()
+        tl.debug_barrier()  # Triton can slice only what is in memory, so states and writes are read back
         for first in range(0, size, TOKENS):
             at = (run * lines + (row + first) * heads + head) * WIDTH
-            missing, read = -tl.load(writes + at + (down + column)), tl.zeros((TOKENS, COLUMNS), tl.float64)
-            for start in range(0, WIDTH, SLICE):
-                part = tl.load(seen + ((start + inner)[:, None] * WIDTH + column))
-                missing = times(tl.load(erase + at + (down + start + inner)), part, missing)
-                read = times(tl.load(q_head + at + (down + start + inner)), part, read)
-            tl.store(out + at + (down + column), read)
-            tl.store(writes + at + (down + column), _rounded(-missing, grids, WRITES, STORED))
+            target, recalled = tl.load(writes + at + (down + column)), tl.zeros((TOKENS, COLUMNS), tl.float64)
+            for offset in range(0, WIDTH, SLICE):
+                part = tl.load(seen + ((offset + inner)[:, None] * WIDTH + column))
+                recalled = times(tl.load(erase + at + (down + offset + inner)), part, recalled)
+            recalled = _shrunk(_shrunk(recalled, grids, ERASE, STORED), grids, SEEN, STORED)
+            write = _stretched(_shrunk(target, grids, TARGETS, STORED) - recalled, grids, WRITES, STORED)
+            tl.store(writes + at + (down + column), write)
         tl.debug_barrier()
         at = (run * lines + row * heads + head) * WIDTH
-        for start in range(0, size, TILE):
-            token = (start + tl.arange(0, TILE)) * heads * WIDTH
-            keys = tl.load(k_tail + at + (channel[:, None] + token))
-            state = times(keys, tl.load(writes + at + (token[:, None] + column)), state)
+        shrink = _shrunk(_shrunk(tl.full((), 1.0, tl.float64), grids, K_TAIL, STORED), grids, WRITES, STORED)
+        for first in range(0, size, TILE):
+            token = (first + tl.arange(0, TILE)) * heads * WIDTH
+            written = tl.load(writes + at + (token[:, None] + column))
+            if STORED != 0:
+                written = written.to(tl.float64) * shrink
+            state = times(tl.load(k_tail + at + (channel[:, None] + token)), written, state)
+        seen += heads * WIDTH * WIDTH
     if carries:
         state = _rounded(state, grids, CARRIED, STORED)
-    tl.store(final + cell, state)
+    tl.store(final + (run.to(tl.int64) * sequences * heads + owner) * WIDTH * WIDTH + cell, state)
 
 
-@triton.jit(do_not_specialize=["lines", "heads", "size"])
-def outputs(reads, writes, out, lines: tl.int64, heads, size, WIDTH: tl.constexpr, COLUMNS: tl.constexpr):
-    """Adds what each token reads from its own chunk's writes."""
+@triton.jit(do_not_specialize=["lines", "heads", "size", "runs", "independent"])
+def outputs(
+    q_head,
+    states,
+    reads,
+    writes,
+    exact,
+    out,
+    grids,
+    lines: tl.int64,
+    heads,
+    size,
+    runs,
+    independent,
+    WIDTH: tl.constexpr,
+    STORED: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    TOKENS: tl.constexpr,
+    SLICE: tl.constexpr,
+):
+    """`out` gets the exact pass's output or, from a pass that rounds, the `mean_square` of its errors."""
     program, blocks = tl.program_id(0), WIDTH // COLUMNS
-    column, tile = program % blocks * COLUMNS + tl.arange(0, COLUMNS), program // blocks
-    own = tl.program_id(1) * lines + (tile // heads // 2 * 2 * ROWS).to(tl.int64) * heads + tile % heads
-    first = tile // heads % 2 * ROWS
-    row = first + tl.arange(0, ROWS)[:, None]
-    cell = out + own * WIDTH + (row * heads * WIDTH + column)
-    total = tl.load(cell)
-    for start in range(first & -size, first + ROWS, TILE):
-        token = start + tl.arange(0, TILE)
-        written = tl.load(writes + own * WIDTH + (token[:, None] * heads * WIDTH + column))
-        total = times(lower(reads + own * size, row, token[None, :], heads, size), written, total)
-    tl.store(cell, total)
+    column, head = program % blocks * COLUMNS + tl.arange(0, COLUMNS), program // blocks % heads
+    top = program // blocks // heads * TOKENS
+    chunk, first = (top // size).to(tl.int64), top % size
+    origin, row, inner = chunk * size * heads + head, first + tl.arange(0, TOKENS)[:, None], tl.arange(0, SLICE)
+    cell = origin * WIDTH + (row * heads * WIDTH + column)
+    squares = tl.zeros((TOKENS, COLUMNS), tl.float64)
+    for run in range(runs - 1, -1, -1):
+        own, of_run, total = run * lines + origin, grids + run * 2 * PLACES, tl.zeros((TOKENS, COLUMNS), tl.float64)
+        seen = states + (run * lines // size + chunk * heads + head) * WIDTH * WIDTH
+        for offset in range(0, WIDTH, SLICE):
+            part = tl.load(seen + ((offset + inner)[:, None] * WIDTH + column))
+            total = times(tl.load(q_head + own * WIDTH + (row * heads * WIDTH + offset + inner)), part, total)
+        total = _shrunk(_shrunk(total, of_run, Q_HEAD, STORED), of_run, SEEN, STORED)
+        for start in range(0, first + TOKENS, TILE):
+            token = start + tl.arange(0, TILE)
+            written = tl.load(writes + own * WIDTH + (token[:, None] * heads * WIDTH + column))
+            weights = _shrunk(lower(reads + own * size, row, token[None, :], heads, size), of_run, WRITES, STORED)
+            total = times(weights, written, total)
+        if STORED == 0:
+            tl.store(out + cell, total)
+        else:
+            error = total - tl.load(exact + cell)
+            squares += error * error
+            if run == 0:
+                mean, alone = squares * (1 / runs.to(tl.float64)), error * error * 0.5
+                tl.store(out + cell, tl.where((independent == 0) & (alone > mean), alone, mean))

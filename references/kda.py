@@ -4,6 +4,7 @@
 explains them.
 """
 
+import math
 from collections.abc import Callable, Collection
 from itertools import pairwise
 from typing import NamedTuple
@@ -12,7 +13,7 @@ import torch
 from torch import Tensor
 
 from .expected import Expected
-from .fused_kda import estimates
+from .fused_kda import bounds, estimates
 from .kda_bounds import Estimate, Model, Tokens, expected
 
 ROUNDINGS = {
@@ -163,6 +164,7 @@ class Call(NamedTuple):
             memory = torch.cuda.get_device_properties(v.device).total_memory
             most = memory // _GPU_BYTES_PER_ELEMENT // (1 if do is None else 3)
         step = max(1, most // max(per_head, 1))
+        step = math.ceil(heads / math.ceil(heads / step))  # parts of like size
         parts = [some_heads(slice(start, start + step)) for start in range(0, heads, step)]
         like = {"out": v, "final_state": no_state}
         if do is not None:
@@ -175,7 +177,8 @@ class Call(NamedTuple):
             whole = Estimate(*(torch.cat(each, 1) if parts[1:] else each[0] for each in fields))
             if name in ("dq", "dk") and group > 1:
                 whole = whole.summed(group, x.dtype if model.rounds else None)
-            results[name] = expected(whole, x, name.endswith("state") or name[1:] in parameters, model.independent)
+            is_state = name.endswith("state") or name[1:] in parameters
+            results[name] = expected(whole, x, is_state, model.independent, bounds)
         return results
 
 

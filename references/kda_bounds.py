@@ -1,6 +1,6 @@
 """Turns the error model of `kda_errors` into a bound for each element and tests for whole heads."""
 
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import torch
@@ -207,12 +207,18 @@ def _with_longer_sums(dg: Estimate, energy: Tensor, lengths: Sequence[int], pack
     return Estimate(dg.value, margin + 32 * U32 * sequences[0, packing.sequence].sqrt(), variance)
 
 
-def expected(estimate: Estimate, like: Tensor, is_state: bool, independent: bool) -> Expected:
+def bounds(estimate: Estimate, sigmas: float, u: float, t: float) -> Tensor:
+    slack = estimate.margin + sigmas * estimate.variance.sqrt()
+    return (slack + u * (estimate.value.abs() + slack) + t).nan_to_num(torch.inf, torch.inf)
+
+
+def expected(
+    estimate: Estimate, like: Tensor, is_state: bool, independent: bool, bounds: Callable[..., Tensor]
+) -> Expected:
     """The bound and the trend test for a result with the shape and dtype of `like`."""
     value, margin, variance = estimate
     u, t = roundoff(like.dtype), underflow(like.dtype)
-    slack = margin + SIGMAS[independent] * variance.sqrt()
-    bound = (slack + u * (value.abs() + slack) + t).nan_to_num(torch.inf, torch.inf)
+    bound = bounds(estimate, SIGMAS[independent], u, t)
 
     def rms(error: Tensor) -> Tensor:
         """The RMS of error / typical error, in each head's state or over each run of tokens, against its allowance."""

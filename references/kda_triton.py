@@ -26,14 +26,14 @@ def narrowed(x, KIND: tl.constexpr):
         bits = y.to(tl.int32, bitcast=True)
         bits = (bits + 0x7FFF + ((bits >> 16) & 1)) & -65536 if KIND == 2 else bits & -8192
         y = bits.to(tl.float32, bitcast=True)
-    return y.to(x.dtype)
+    return y
 
 
 @triton.jit
 def _rounded(x, stretches, run, KIND: tl.constexpr):
     if KIND != 0:
         stretch = tl.load(stretches + run)
-        x = narrowed(x * stretch, KIND) / stretch
+        x = narrowed(x * stretch, KIND).to(x.dtype) / stretch
     return x
 
 

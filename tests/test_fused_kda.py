@@ -6,6 +6,7 @@ import sys
 import warnings
 from functools import cache
 from itertools import cycle, product
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -48,6 +49,17 @@ WIDE = [
 ]
 
 
+def _proving(function):
+    def guarded(*arguments):
+        assert not fused.enabled(), "the plain reference answered"
+        return function(*arguments)
+
+    return guarded
+
+
+only_for_proofs = SimpleNamespace(estimates=_proving(kda_bounds.estimates), bounds=_proving(kda_bounds.bounds))
+
+
 def differences(op, fields, roundings):
     """The largest changes in a value and in a bound, as shares of the bound, and in a test on whole heads."""
     case = complete(space_of(op), {"dtype": "bfloat16", "backward": False} | fields)
@@ -56,7 +68,7 @@ def differences(op, fields, roundings):
     plain = getattr(references, op)(**given)
     with pytest.MonkeyPatch.context() as patch, fused.using(True), warnings.catch_warnings(action="error"):
         patch.setattr(kda_chunks, "WORTH_COMPILING", 1)
-        patch.setattr(fused_kda, "plain_estimates", None)
+        patch.setattr(fused_kda, "kda_bounds", only_for_proofs)
         found = getattr(references, op)(**given)
     shares = []
     for name, each in plain.items():
@@ -104,13 +116,15 @@ def interpreted():
     kda_bounds.RUNS, kda_errors.IN_FLOAT32 = (2, 2), set()
     tokens = fused_kda.example((100,), 1, 24, 40, torch.device("cpu"))
     fused_kda.compare(tokens, kda_bounds.Model(torch.float16, ["chunks"], True), kda_bounds.CERTAIN, 64)
+    assert fused_kda.bounds_proven(tokens.v.device)
 
 
 @pytest.fixture
 def call(monkeypatch):
     """`kda` on a CPU, where the kernels are tried as they would be on a GPU. It says whether the result is plain."""
-    monkeypatch.setattr(fused_kda, "DEVICES", {"cpu"})
+    monkeypatch.setattr(fused, "DEVICES", {"cpu"})
     monkeypatch.setattr(fused_kda, "proven", cache(fused_kda.proven.__wrapped__))
+    monkeypatch.setattr(fused_kda, "bounds_proven", lambda device: False)
     monkeypatch.setattr(kda_chunks, "WORTH_COMPILING", 1)
     monkeypatch.setattr(kda_chunks, "_by_triton", lambda *_: None)
     case = complete(space_of("kda_fused"), {"dtype": "bfloat16", "seqlen": (40,), "head_dim": 16, "backward": False})
@@ -125,8 +139,8 @@ def call(monkeypatch):
 
 
 def test_without_triton_the_plain_reference_answers_after_one_warning(call, monkeypatch):
-    monkeypatch.setitem(sys.modules, "difftest.references.kda_triton", None)
-    with pytest.warns(UserWarning, match="fused KDA kernels for heads of up to 64 are not used") as seen:
+    monkeypatch.setitem(sys.modules, "triton", None)
+    with pytest.warns(UserWarning, match="KDA with heads of up to 64 are not used") as seen:
         assert call() and call()
     assert len(seen) == 1
 
@@ -137,7 +151,7 @@ def test_kernels_that_disagree_are_not_used(call, monkeypatch, field):
         results = kda_bounds.estimates(tokens, model, doubt)
         return results | {"out": results["out"]._replace(**{field: getattr(results["out"], field) * 1.0001})}
 
-    monkeypatch.setattr("difftest.references.kda_triton.runs_on", lambda device: True)
+    monkeypatch.setenv("TRITON_INTERPRET", "1")
     monkeypatch.setattr(fused_kda, "computed", slightly_off)
     with pytest.warns(UserWarning, match="their `out` differs"):
         assert call()
