@@ -1,9 +1,13 @@
+import gc
 import json
+import math
 import os
 import signal
 import subprocess
 import sys
+import threading
 import time
+import traceback
 
 import psutil
 import pytest
@@ -11,6 +15,7 @@ import pytest
 from difftest.check import check
 from difftest.settings import Settings
 from difftest.targets import Target
+from difftest.worker import phases
 
 
 def test_each_way_to_die_is_a_shrunk_failure_and_the_others_get_their_verdicts(kernel, tmp_path):
@@ -44,6 +49,32 @@ def test_a_second_worker_does_not_take_a_hang_for_a_first_compile(checked):
 def test_compiling_is_not_a_hang(checked):
     result = checked("compiles_for_long_keys", timeout=1.0, cases=12)
     assert result.status == "passed" and result.compile_seconds > 1
+
+
+def test_no_finalizer_runs_while_a_kernels_stack_is_read():
+    """It could let the kernel free the frames being read, and crash a sound kernel's worker."""
+    finalized, enough = [], gc.get_threshold()[0] * 2
+    looked, thresholds = threading.Event(), gc.get_threshold()
+
+    class Garbage:
+        def __del__(self):
+            finalized.extend(frame.name for frame in traceback.extract_stack())
+
+    def deep(depth, arrived):
+        return deep(depth - 1, arrived) if depth else (arrived.wait(), looked.wait())
+
+    arrived = threading.Barrier(1 + math.ceil(enough / 500))
+    for _ in range(arrived.parties - 1):
+        threading.Thread(target=deep, args=(500, arrived), daemon=True).start()
+    arrived.wait()
+    gc.collect()
+    garbage = Garbage()
+    garbage.cycle = garbage
+    del garbage
+    try:
+        assert phases._look()[0] == "kernel" and "_look" not in finalized and gc.get_threshold() == thresholds
+    finally:
+        looked.set()
 
 
 @pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])

@@ -1,5 +1,6 @@
 """Tells the engine whether the worker is in the kernel, compiling it, or judging: compiling is not a hang."""
 
+import gc
 import sys
 import threading
 import time
@@ -47,6 +48,18 @@ class Phases:
                     self._pipe.send(_look())
 
 
+@contextmanager
+def _uncollected() -> Iterator[None]:
+    """Python 3.11 may collect garbage while it reads a frame. Freeing a tensor then lets the frame's thread run on."""
+    thresholds = gc.get_threshold()
+    gc.set_threshold(0)
+    try:
+        yield
+    finally:
+        gc.set_threshold(*thresholds)
+
+
+@_uncollected()
 def _look() -> tuple[str, str]:
     tops = sys._current_frames()  # of all threads: backward passes on a GPU have their own
     if any(frame.f_code.co_name in _COMPILING for top in tops.values() for frame, _ in walk_stack(top)):
