@@ -3,11 +3,13 @@
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import cached_property, lru_cache
 from itertools import combinations
+from operator import itemgetter
 
 from .strategies.case import Case
 from .strategies.domain import Domain
-from .strategies.limits import Limit, equals, matches, parse
+from .strategies.limits import Limit, equals, parse
 from .strategies.space import spell
 
 _MOST_CLASSES = 10
@@ -21,6 +23,11 @@ class Class:
     name: str
     weight: float
     limits: tuple[Limit, ...]
+
+    @cached_property
+    def reads(self) -> tuple[str, ...]:
+        """With `op`, so that there are always several."""
+        return "op", *{name for limit in self.limits for name in limit.involves}
 
 
 def factors(domain: Domain) -> dict[str, list[Class]]:
@@ -46,11 +53,12 @@ class Coverage:
     def __init__(self, domain: Domain) -> None:
         self.domain, self.factors = domain, factors(domain)
         self.counts: Counter[Class] = Counter()
+        self._reads = {each: itemgetter(*each.reads) for classes in self.factors.values() for each in classes}
         self._pairs: set[tuple[Class, Class]] = set()
 
     def classes_of(self, case: Case) -> list[Class]:
-        everything = (each for classes in self.factors.values() for each in classes)
-        return [each for each in everything if matches(self.domain.space, each.limits, case)]
+        sequences = self.domain.space.sequences(case)
+        return [each for each, reads in self._reads.items() if any(_holds(each, reads(one)) for one in sequences)]
 
     def add(self, case: Case) -> None:
         classes = self.classes_of(case)
@@ -67,6 +75,12 @@ class Coverage:
 
     def by_factor(self) -> dict[str, dict[str, int]]:
         return {factor: {each.name: self.counts[each] for each in classes} for factor, classes in self.factors.items()}
+
+
+@lru_cache(2**16)
+def _holds(each: Class, values: tuple[object, ...]) -> bool:
+    named = dict(zip(each.reads, values, strict=True))
+    return all(limit.holds(named) for limit in each.limits)
 
 
 def _pairs(classes: list[Class]) -> Iterable[tuple[Class, Class]]:

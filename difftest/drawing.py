@@ -12,10 +12,13 @@ from hypothesis.internal.conjecture.providers import AVAILABLE_PROVIDERS, Primit
 
 from .strategies.case import Case
 from .strategies.domain import Domain
-from .strategies.draw import cases_in
+from .strategies.draw import drawn
 
 _lock = threading.Lock()
 _chance = random.Random()
+_asked: list[Domain] = []
+_found: list[Case | None] = []
+_ANY = strategies.integers(0, 2**62)
 
 
 class Seeded(PrimitiveProvider):
@@ -47,15 +50,24 @@ _SETTINGS = hypothesis.settings(
 )
 
 
-def draw(group: Domain, siblings: Domain, seed: str) -> Case | None:
+@strategies.composite
+def _offered(draw: strategies.DrawFn) -> Case | None:
     """Hypothesis always starts with its simplest example, so it is offered a simpler one than any case."""
-    drawn: list[Case | None] = []
+    return drawn(draw, *_asked) if draw(_ANY) else None
 
-    def collect(case: Case | None) -> None:  # not decorated, since Hypothesis reads all its source on every run
-        drawn.append(case)
 
-    offered = strategies.integers(0, 2**62).flatmap(lambda n: cases_in(group, siblings) if n else strategies.none())
-    with _lock, contextlib.suppress(Unsatisfiable):
+@hypothesis.seed(0)
+@_SETTINGS
+@hypothesis.given(_offered())
+def _collect(case: Case | None) -> None:
+    """One test serves every draw, since making a test costs more than running it."""
+    _found.append(case)
+
+
+def draw(group: Domain, siblings: Domain, seed: str) -> Case | None:
+    with _lock:
+        _asked[:], _found[:] = (group, siblings), [None]
         _chance.seed(seed)
-        hypothesis.seed(seed)(_SETTINGS(hypothesis.given(offered)(collect)))()
-    return drawn[-1] if drawn else None
+        with contextlib.suppress(Unsatisfiable):
+            _collect()
+        return _found[-1]

@@ -13,7 +13,7 @@ from itertools import islice, product
 from typing import Any
 
 from .case import Case
-from .limits import Limit, Term, equals, parse, violated
+from .limits import SIGNS, Limit, Term, equals, parse, violated
 from .space import DomainError, Field, Space, unknown
 
 Pool = tuple[Any, ...]
@@ -266,15 +266,21 @@ def _supported(limit: Limit, peers: tuple[Limit, ...], pools: tuple[Pool, ...]) 
     """From the pool of each field that the limit reads, the values that meet it together with some of the others."""
     if limit.sign == "==" and isinstance(limit.right, tuple) and not (limit.modulus or limit.left.derived):
         return (tuple(value for value in pools[0] if value in limit.right),)
-    rows: Iterable[tuple[Any, ...]] = product(*pools)
     if limit.comparison and not peers:
-        # Lengths have large pools. In a comparison, a value has a partner only if its equal or an end is one.
-        first, second = pools
-        rows = [(value, value) for value in set(first) & set(second)]
-        if limit.sign != "==":
-            rows += [*product(first, (min(second), max(second)))]
-            rows += [*product((min(first), max(first)), second)]
-    named = (dict(zip(limit.reads, row, strict=True)) for row in rows)
+        return _compared(limit.sign, *pools)
+    named = (dict(zip(limit.reads, row, strict=True)) for row in product(*pools))
     good = [tuple(row.values()) for row in named if limit.holds(row) and all(peer.holds(row) for peer in peers)]
     kept = [{row[index] for row in good} for index in range(len(pools))]
     return tuple(tuple(value for value in pool if value in keep) for pool, keep in zip(pools, kept, strict=True))
+
+
+def _compared(sign: str, first: Pool, second: Pool) -> tuple[Pool, Pool]:
+    """Lengths have large pools. In a comparison, a value has a partner only if its equal or an end is one."""
+    if sign == "==":
+        shared = set(first) & set(second)
+        return tuple(x for x in first if x in shared), tuple(x for x in second if x in shared)
+    holds, (least, most), (low, high) = SIGNS[sign], (min(first), max(first)), (min(second), max(second))
+    return (
+        tuple(x for x in first if holds(x, low) or holds(x, high)),
+        tuple(x for x in second if holds(least, x) or holds(most, x)),
+    )

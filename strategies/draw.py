@@ -1,7 +1,7 @@
 """Hypothesis strategies for cases."""
 
 from bisect import bisect_left
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import cache
 from typing import Any
 
@@ -15,6 +15,8 @@ from .limits import parse
 from .space import Field
 from .spaces import space_of
 
+Draw = Callable[[st.SearchStrategy[int]], int]
+
 _TILES = (64, 16, 32, 128, 256)
 
 
@@ -22,26 +24,27 @@ def cases(op: str, *, where: Iterable[str] = (), extreme: bool = False) -> st.Se
     """Legal cases of an operator, biased to tile edges, shrinking toward small and plain. `where` takes limits."""
     space = space_of(op)
     whole = domain(space, parse(space, [where] if isinstance(where, str) else where), extreme=extreme, work=CPU_WORK)
-    return cases_in(whole, whole)
+    return _legal_cases(whole, whole)
 
 
-def cases_in(aimed: Domain, siblings: Domain) -> st.SearchStrategy[Case]:
+@st.composite
+def _legal_cases(draw: st.DrawFn, aimed: Domain, siblings: Domain) -> Case:
+    return drawn(draw, aimed, siblings)
+
+
+def drawn(draw: Draw, aimed: Domain, siblings: Domain) -> Case:
     """In a ragged batch, one sequence lies in `aimed`, and the others anywhere in `siblings`."""
 
-    @st.composite
-    def legal_cases(draw: st.DrawFn) -> Case:
-        def choose(field: Field, pool: Pool) -> Any:
-            if field.name.startswith("seqlen"):
-                length = _length(draw, pool)
-                return field.often if field.often and _one_of(draw, (0, 0, 1)) and field.often in pool else length
-            return _one_of(draw, sorted(pool, key=field.rank) if field.steps else pool)
+    def choose(field: Field, pool: Pool) -> Any:
+        if field.name.startswith("seqlen"):
+            length = _length(draw, pool)
+            return field.often if field.often and _one_of(draw, (0, 0, 1)) and field.often in pool else length
+        return _one_of(draw, sorted(pool, key=field.rank) if field.steps else pool)
 
-        return aimed.build(choose, siblings) or reject()
-
-    return legal_cases()
+    return aimed.build(choose, siblings) or reject()
 
 
-def _one_of(draw: st.DrawFn, values: Sequence[Any]) -> Any:
+def _one_of(draw: Draw, values: Sequence[Any]) -> Any:
     return values[draw(_indices(len(values))) % len(values)]
 
 
@@ -50,7 +53,7 @@ def _indices(count: int) -> st.SearchStrategy[int]:
     return st.sampled_from(range(max(count, 2)))  # one value alone would make no choice, and so count as simpler
 
 
-def _length(draw: st.DrawFn, pool: Pool) -> int:
+def _length(draw: Draw, pool: Pool) -> int:
     """`tile * n + d`, moved to the nearest length in the pool. Shrinking `n` keeps the length's place in its tile."""
     shortest = _one_of(draw, (False, False, False, False, True))
     tile = _one_of(draw, _TILES)

@@ -15,6 +15,7 @@ MAX_LENGTH = 1000
 
 _CLAUSE = re.compile(r"(?P<name>\w+) ?(?:% ?(?P<modulus>\w+) ?)?(?:(?P<sign>==|!=|<=|>=|=|<|>) ?(?P<values>[^<>=]+))?")
 _ORDER = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge}
+SIGNS = _ORDER | {"==": operator.eq, "!=": operator.ne}
 _OPPOSITE = {"==": "!=", "!=": "==", "<": ">=", ">=": "<", ">": "<=", "<=": ">"}
 SPELLINGS = {"bf16": "bfloat16", "fp16": "float16", "half": "float16", "fp32": "float32"}
 SPELLINGS |= dict.fromkeys(("fp8", "e4m3"), "float8_e4m3fn")
@@ -45,6 +46,13 @@ class Limit:
     right: tuple[Any, ...] | Term
     when: tuple["Limit", ...] = ()
     """It applies only where all of these hold."""
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    @cached_property
+    def _hash(self) -> int:
+        return hash((self.left, self.modulus, self.sign, self.right, self.when))
 
     @cached_property
     def reads(self) -> tuple[str, ...]:
