@@ -4,6 +4,7 @@
 import triton
 import triton.language as tl
 
+from .fused_math import fading_exp
 from .fused_tiles import (
     STATS,
     U32,
@@ -76,10 +77,10 @@ def deltas(x, OWN: tl.constexpr, OTHER: tl.constexpr, WIDTH: tl.constexpr):
     worst, squares = tl.zeros((OWN, OTHER), tl.float64), tl.zeros((OWN, OTHER), tl.float64)
     first, stop = reach(at, row, row + OWN)
     for key in range(first, stop, OTHER):
-        s, magnitude = products(q, x.k + (at.first_key + key) * at.width, at.width, OWN, OTHER, WIDTH, False)
+        s, magnitude = products(x, q, x.k + (at.first_key + key) * at.width, at.width, OWN, OTHER, WIDTH, False)
         s = logits(x, at, rows, key + tl.arange(0, OTHER)[None, :], s, magnitude)[0]
-        dp, magnitude = products(do, x.v + (at.first_key + key) * at.width_v, at.width_v, OWN, OTHER, WIDTH)
-        p = tl.exp(s - tl.load(stats + stat("base"))) * tl.load(stats + stat("unit"))
+        dp, magnitude = products(x, do, x.v + (at.first_key + key) * at.width_v, at.width_v, OWN, OTHER, WIDTH)
+        p = fading_exp(s - tl.load(stats + stat("base"))) * tl.load(stats + stat("unit"))
         error = p * _dp_error(at, dp, magnitude)
         worst, squares = worst + error, squares + error * error
     delta, mine = tl.load(stats + stat("do_out")) - tl.load(stats + stat("dlse")), rows < at.rows
@@ -104,8 +105,8 @@ def query_gradients(x, OWN: tl.constexpr, OTHER: tl.constexpr, SLICE: tl.constex
     first, stop = reach(at, row, row + OWN)
     for key in range(first, stop, OTHER):
         k, keys = x.k + (at.first_key + key) * at.width, key + tl.arange(0, OTHER)[None, :]
-        s, magnitude = products(q, k, at.width, OWN, OTHER, WIDTH)
-        dp, dp_magnitude = products(do, x.v + (at.first_key + key) * at.width_v, at.width_v, OWN, OTHER, WIDTH)
+        s, magnitude = products(x, q, k, at.width, OWN, OTHER, WIDTH)
+        dp, dp_magnitude = products(x, do, x.v + (at.first_key + key) * at.width_v, at.width_v, OWN, OTHER, WIDTH)
         ds, own, through_delta, p, ep = _score_gradients(x, at, rows, keys, s, magnitude, dp, dp_magnitude)
         error1, error2 = _term_errors(at, rate("dq"), stats, ds, own, through_delta)
         all_ep += tl.sum(ep, 1)
@@ -158,9 +159,9 @@ def key_gradients(
     for row in range(first * at.group, stop * at.group, OTHER):
         rows = row + tl.arange(0, OTHER)[None, :]
         q, do = x.q + (at.first_row + row) * at.width, x.do + (at.first_row + row) * at.width_v
-        s, magnitude = products(k, q, at.width, OWN, OTHER, WIDTH)
+        s, magnitude = products(x, k, q, at.width, OWN, OTHER, WIDTH)
         if RESULT == "dk":
-            dp, dp_magnitude = products(v, do, at.width_v, OWN, OTHER, WIDTH)
+            dp, dp_magnitude = products(x, v, do, at.width_v, OWN, OTHER, WIDTH)
             term, own, through_delta, p, _ = _score_gradients(x, at, rows, keys, s, magnitude, dp, dp_magnitude)
             stats = x.stats + (at.first_row + rows) * STATS
             error1, error2 = _term_errors(at, rate("dk"), stats, term, own, through_delta + p)

@@ -4,6 +4,7 @@
 import triton
 import triton.language as tl
 
+from .fused_math import fading_exp
 from .fused_tiles import (
     STATS,
     U32,
@@ -17,11 +18,17 @@ from .fused_tiles import (
     products,
     rate,
     reach,
+    rounded_up,
     row_places,
     size,
     stat,
     weights,
 )
+
+_LIFT = tl.constexpr(2.0**30)
+"""Keeps the square of a small error within the range of float32."""
+_UNDERFLOW = tl.constexpr(2.0**-60)
+"""In units of `v_unit`, more than all that a narrow sum loses below that range."""
 
 
 @triton.jit
@@ -43,11 +50,11 @@ def softmax(
     total, mass, out = tl.zeros((OWN,), tl.float64), tl.zeros((OWN,), tl.float64), tl.zeros((OWN, SLICE), tl.float64)
     first, stop = reach(at, row, row + OWN)
     for key in range(first, stop, OTHER):
-        s, magnitude = products(q, x.k + (at.first_key + key) * at.width, at.width, OWN, OTHER, WIDTH, BOUNDS)
+        s, magnitude = products(x, q, x.k + (at.first_key + key) * at.width, at.width, OWN, OTHER, WIDTH, BOUNDS)
         s, wide, narrow, _ = logits(x, at, rows[:, None], key + tl.arange(0, OTHER)[None, :], s, magnitude)
         before, base = base, tl.maximum(base, tl.max(s, 1))
         shift = tl.where(base > -float("inf"), base, 0)
-        weight, kept = tl.exp(s - shift[:, None]), tl.exp(before - shift)
+        weight, kept = fading_exp(s - shift[:, None]), fading_exp(before - shift)
         total = total * kept + tl.sum(weight, 1)
         if BOUNDS:
             # Later kernels take a key's own part out of this, and their float32 sums may round another way.
@@ -72,7 +79,7 @@ def softmax(
     tl.store(x.lse + places, lse, mine)
     if BOUNDS:
         # The part of a logit's error that comes from `top` is one factor for the row, so it could wait until now.
-        drift, empty = growth(4 * U32 * (tl.abs(top) + 4)), base == -float("inf")
+        drift, empty = growth((tl.abs(top) + 4) * (4 * U32)), base == -float("inf")
         e_sink = (tl.load(at.rates + rate("u_partials")) + 8 * U32) * tl.abs(given) + 8 * U32 * (tl.abs(top) + 2)
         sink = tl.exp(sink - top) / tl.maximum(total, 1) * growth(e_sink)
         error = tl.log(tl.maximum(unit * drift * mass + sink, 1)) + 8 * U32 * (tl.abs(lse) + 1)
@@ -124,15 +131,28 @@ def out_bounds(x, OWN: tl.constexpr, OTHER: tl.constexpr, SLICE: tl.constexpr, W
         return
     rows, q = row + tl.arange(0, OWN)[:, None], x.q + (at.first_row + row) * at.width
     stats = x.stats + (at.first_row + rows) * STATS
-    worst, squares = tl.zeros((OWN, SLICE), tl.float64), tl.zeros((OWN, SLICE), tl.float64)
+    worst = tl.zeros((OWN, SLICE), tl.float32 if WIDTH else tl.float64)
+    squares = worst
     first, stop = reach(at, row, row + OWN)
     for key in range(first, stop, OTHER):
-        s, magnitude = products(q, x.k + (at.first_key + key) * at.width, at.width, OWN, OTHER, WIDTH)
+        s, magnitude = products(x, q, x.k + (at.first_key + key) * at.width, at.width, OWN, OTHER, WIDTH)
         s, wide, narrow, _ = logits(x, at, rows, key + tl.arange(0, OTHER)[None, :], s, magnitude)
         p, ep = weights(stats, s, wide + narrow)
-        error = pinned(ep + p * tl.load(at.rates + rate("out")))
-        v = load_tile(x.v + (at.first_key + key) * at.width_v, at.width_v, channel, OTHER, SLICE)
-        worst, squares = add_product(worst, error, tl.abs(v)), add_product(squares, error * error, v * v)
+        error, start = ep + p * tl.load(at.rates + rate("out")), (at.first_key + key) * at.width_v
+        if WIDTH:
+            lifted = pinned((error * _LIFT).to(tl.float32))
+            v = load_tile(x.narrow_v + start, WIDTH, channel, OTHER, SLICE)
+            vv = load_tile(x.narrow_vv + start, WIDTH, channel, OTHER, SLICE)
+            worst, squares = tl.dot(rounded_up(lifted), v, worst), tl.dot(rounded_up(lifted * lifted), vv, squares)
+        else:
+            error, v = pinned(error), load_tile(x.v + start, at.width_v, channel, OTHER, SLICE)
+            worst, squares = add_product(worst, error, tl.abs(v)), add_product(squares, error * error, v * v)
+    seen = tl.load(stats + stat("mass")) > 0
+    if WIDTH:
+        unit, truncation = tl.load(x.v_unit), 1 + (tl.maximum(stop - first, 0) + 64).to(tl.float64) * U32
+        least = tl.where(seen, unit * _UNDERFLOW, 0)
+        worst = worst.to(tl.float64) * (truncation * unit / _LIFT) + least
+        squares = squares.to(tl.float64) * (truncation * unit * unit / (_LIFT * _LIFT)) + least * least
 
     places, count = row_places(at, rows)
     head_dim_v = tl.load(at.sizes + size("head_dim_v"))
@@ -140,7 +160,7 @@ def out_bounds(x, OWN: tl.constexpr, OTHER: tl.constexpr, SLICE: tl.constexpr, W
     inside = (rows < at.rows) & (channels < head_dim_v)
     lost = _lost(x, at, rows // at.group // tl.load(at.sizes + size("block"))) + channels
     share = tl.maximum(tl.load(stats + stat("unit")), tl.load(at.rates + rate("partials")))
-    share = tl.where(tl.load(stats + stat("mass")) > 0, share, 0)
+    share = tl.where(seen, share, 0)
     worst += share * tl.load(lost, inside, 0)
     quadrature = tl.sqrt(squares) + share * tl.load(lost + at.width_v, inside, 0)
     out = tl.load(x.out + places * head_dim_v + channels, inside, 0)

@@ -10,6 +10,7 @@ rounded token tensors and states are stored still stretched, which float32 holds
 import triton
 import triton.language as tl
 
+from .fused_math import at_least, at_most, normal_exp
 from .kda_triton import narrowed
 
 ROWS = tl.constexpr(64)
@@ -42,7 +43,7 @@ def _rounded(x, grids, place, KIND: tl.constexpr):
 
 @triton.jit
 def decay(exponent, negligible):
-    x = tl.exp(tl.where(exponent < -110.0, -110.0, exponent))
+    x = normal_exp(at_most(at_least(exponent, -110.0), 709.0))
     return tl.where(x < negligible, 0.0, x)
 
 

@@ -8,7 +8,9 @@ from functools import cache, lru_cache
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 import triton
+import triton.language as tl
 from torch import Tensor
 from torch.torch_version import TorchVersion
 
@@ -16,7 +18,7 @@ from . import fused_backward, fused_forward
 from .attention import _blocks
 from .attention_bounds import SIGMAS, ErrorModel, _sum_error
 from .expected import U32, roundoff, underflow
-from .fused_tiles import CHUNK, LINE, STATS, Memory, rate, size, stat
+from .fused_tiles import CHUNK, LINE, NARROW, STATS, Memory, rate, size, stat
 from .fused_tilings import LARGEST_TILE, Options, Tiling
 from .fused_variant import Variant
 
@@ -24,6 +26,9 @@ _MARGIN = 1 + 2.0**-16
 """Keeps a bound above the plain one, which sums in another order."""
 _LARGEST_INPUT = 2.0**50
 """Below this, no product of magnitudes overflows float32."""
+_SMALLEST_INPUT = 2.0**-149
+_V_BITS = 20
+"""The largest narrow value is about 2 to this power."""
 _LARGEST_NARROW_ERROR = 0.15
 """Of a logit. Past this, exp magnifies what narrow magnitudes add to a bound."""
 _KERNELS: dict[str, tuple[Any, dict[str, Any]]] = {
@@ -73,7 +78,11 @@ class Batch:
         shapes = {"out": (*q[:-1], v[-1]), "lse": q[:-1]} | ({"dq": q, "dk": k, "dv": v} if self.backward else {})
         self.results = {name: rates.new_empty((2, *shape)) for name, shape in shapes.items()}
         lost = rates.new_empty(sum(blocks) * options.kv_heads * 2 * width_v)
-        self.memory = Memory(sizes, rates, lost=lost, **parts, **dict.fromkeys(("dq", "dk", "dv"), lost) | self.results)
+        if tiling.width:
+            parts |= _narrowed(whole[: parts["stats"].storage_offset()], parts["v"], overread)
+        self.memory = Memory(
+            **dict.fromkeys(Memory._fields, lost) | parts | self.results | {"sizes": sizes, "rates": rates}
+        )
 
     def expected(self) -> dict[str, Tensor]:
         """Each result's values and bounds, stacked. They are of no use unless `ordinary` is true afterwards."""
@@ -158,6 +167,20 @@ def _tables(
         starts = {name: x + n for (name, x), n in zip(starts.items(), (queries, keys, own_blocks), strict=True)}
     both = torch.frombuffer(bytearray(sizes) + rates, dtype=torch.uint8).to(options.device, non_blocking=True)
     return both[: 4 * len(sizes)].view(torch.int32), both[4 * len(sizes) :].view(torch.float64), blocks
+
+
+def _narrowed(inputs: Tensor, v: Tensor, overread: int) -> dict[str, Tensor]:
+    """The copies from which a tiling with a width takes magnitudes."""
+
+    def rounded_up(x: Tensor) -> Tensor:
+        words = x.float().view(torch.int32).add_(0xFFFF).bitwise_and_(0x7FFF0000)
+        return words.view(torch.float32).to(torch.float32 if NARROW.value == tl.float32 else torch.bfloat16)
+
+    # A power of two, which leaves bfloat16 values exact.
+    unit = (torch.linalg.vector_norm(v, math.inf).clamp(min=_SMALLEST_INPUT).log2().ceil() - _V_BITS).exp2()
+    scaled = F.pad((v / unit).float(), (0, overread))
+    squares = rounded_up(scaled.square())
+    return {"narrow": rounded_up(inputs), "narrow_v": rounded_up(scaled), "narrow_vv": squares, "v_unit": unit}
 
 
 def _rounded_up(n: int, step: int) -> int:

@@ -11,6 +11,8 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
+from .fused_math import at_least, at_most, fading_exp, normal_exp
+
 U32 = tl.constexpr(2.0**-24)
 LINE = tl.constexpr(64)
 """The columns in each sequence's line of `sizes` and of `rates`."""
@@ -18,11 +20,11 @@ STATS = tl.constexpr(16)
 CHUNK = tl.constexpr(32)
 _TRUNCATION = tl.constexpr(1 + 2.0**-12)
 """Makes up for all that a float32 sum of 128 products can lose."""
-_NARROW = tl.constexpr(tl.float32 if triton.knobs.runtime.interpret else tl.bfloat16)  # it has no bfloat16
+NARROW = tl.constexpr(tl.float32 if triton.knobs.runtime.interpret else tl.bfloat16)  # it has no bfloat16
 
 
 class Memory(NamedTuple):
-    """All float64 but `sizes`. Inputs are [KV head, row or key, padded channel], and q is already scaled."""
+    """Float64, but for `sizes` and the narrow copies. Inputs are [KV head, row or key, padded channel]; q is scaled."""
 
     sizes: Any
     rates: Any
@@ -40,6 +42,12 @@ class Memory(NamedTuple):
     dq: Any
     dk: Any
     dv: Any
+    narrow: Any
+    """The magnitudes of q and of the inputs that follow it in memory. This and the rest are read only with a WIDTH."""
+    narrow_v: Any
+    """abs(v) in units of `v_unit`; and next, its square."""
+    narrow_vv: Any
+    v_unit: Any
 
 
 class Place(NamedTuple):
@@ -133,21 +141,30 @@ def add_product(total, a, b):
 
 
 @triton.jit
-def _rounded_up(x):
+def rounded_up(x):
     """The magnitudes, in bfloat16."""
     bits = (tl.abs(x).to(tl.float32).to(tl.int32, bitcast=True) + 0xFFFF) & 0x7FFF0000
-    return bits.to(tl.float32, bitcast=True).to(_NARROW)
+    return bits.to(tl.float32, bitcast=True).to(NARROW)
 
 
 @triton.jit
-def products(own, other, width, OWN: tl.constexpr, OTHER: tl.constexpr, WIDTH: tl.constexpr, BOTH: tl.constexpr = True):
+def _magnitudes(x, start, LENGTH: tl.constexpr, WIDTH: tl.constexpr):
+    offset = (start.to(tl.int64) - x.q.to(tl.int64)) // 128 * 16  # in two steps, to show the compiler its alignment
+    return load_tile(x.narrow + offset, WIDTH, 0, LENGTH, WIDTH)
+
+
+@triton.jit
+def products(
+    x, own, other, width, OWN: tl.constexpr, OTHER: tl.constexpr, WIDTH: tl.constexpr, BOTH: tl.constexpr = True
+):
     """own @ otherᵀ, and with BOTH the same of their magnitudes: exactly, or with a WIDTH up to 1.6% too large."""
     product, magnitude = tl.zeros((OWN, OTHER), tl.float64), tl.zeros((OWN, OTHER), tl.float64)
     if WIDTH:
         a, b = load_tile(own, WIDTH, 0, OWN, WIDTH), load_tile(other, WIDTH, 0, OTHER, WIDTH)
         product = add_product(product, a, tl.trans(b))
         if BOTH:
-            magnitude = tl.dot(_rounded_up(a), tl.trans(_rounded_up(b))).to(tl.float64) * _TRUNCATION
+            a, b = _magnitudes(x, own, OWN, WIDTH), _magnitudes(x, other, OTHER, WIDTH)
+            magnitude = tl.dot(a, tl.trans(b)).to(tl.float64) * _TRUNCATION
     else:
         for channel in range(0, width, CHUNK):
             a, b = load_tile(own, width, channel, OWN, CHUNK), tl.trans(load_tile(other, width, channel, OTHER, CHUNK))
@@ -166,8 +183,8 @@ def logits(x, at, rows, keys, s, magnitude):
     wide, narrow, tanh = magnitude * tl.load(at.rates + rate("dot")), tl.zeros_like(s), tl.zeros_like(s)
     cap = tl.load(at.rates + rate("cap"))
     if cap > 0:
-        tanh = 1 - 2 / (tl.exp(tl.minimum(s * (2 / cap), 100)) + 1)
-        wide *= tl.minimum((1 - tanh * tanh) * tl.exp(tl.minimum(wide * (2 / cap), 100)), 1)
+        tanh = 1 - 2 / (normal_exp(at_least(at_most(s * (2 / cap), 100.0), -100.0)) + 1)
+        wide *= at_most((1 - tanh * tanh) * growth(wide * (2 / cap)), 1.0)
         wide += 8 * U32 * cap
         s = cap * tanh
         narrow = tl.abs(s) * tl.load(at.rates + rate("u_tanh"))
@@ -184,17 +201,17 @@ def logits(x, at, rows, keys, s, magnitude):
 @triton.jit
 def growth(logit_error):
     """The factor by which a weight can grow."""
-    return tl.exp(tl.minimum(logit_error, 100))
+    return normal_exp(at_most(logit_error, 100.0))
 
 
 @triton.jit
 def weights(stats, s, logit_error):
     """p and its error. With g = 1 + m, the error is p (g Σ p g - (1 - p)), summed over the other keys and the sink."""
     unit, drift = tl.load(stats + stat("unit")), tl.load(stats + stat("drift"))
-    weight, grown = tl.exp(s - tl.load(stats + stat("base"))), growth(logit_error)
+    weight, grown = fading_exp(s - tl.load(stats + stat("base"))), growth(logit_error)
     others = (unit * drift) * (tl.load(stats + stat("mass")) - weight * grown) + tl.load(stats + stat("sink"))
     p = weight * unit
-    return p, tl.minimum(p * ((grown * drift) * tl.maximum(others, 1 - p) - (1 - p)), 1)
+    return p, at_most(p * ((grown * drift) * at_least(others, 1 - p) - (1 - p)), 1.0)
 
 
 @triton.jit

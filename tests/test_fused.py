@@ -129,6 +129,19 @@ def test_narrow_magnitudes_raise_a_bound_by_little(run, tiling):
     assert run(_case, "logits of hundreds, and large values", tiling) == []
 
 
+def _scaled_values(size):
+    """Each key owns a channel, and most weights are too small for float32."""
+    given = _tensors([1, 8], [1, 16], dtype=torch.bfloat16, q=8, k=8, v=size)
+    given["v"] *= torch.eye(16, device=DEVICE)[:, None]
+    found, plain = (each["out"].bound for each in _both(given | {"independent": True}, TUNED[0]))
+    return bool(((found >= plain) & (found <= 1.02 * plain + 2.0**-75 * size)).all())
+
+
+@pytest.mark.parametrize("size", [0.0, 2.0**-100, 1.0, 2.0**45])
+def test_narrow_sums_lose_nothing_at_any_size_of_value(run, size):
+    assert run(_scaled_values, size)
+
+
 def _huge_logits():
     return _both(_tensors([1, 4], [1, 9], q=300, k=300), TUNED[0])[0]
 
@@ -204,7 +217,7 @@ def test_many_tiles_agree(tiling):
 
 @pytest.mark.skipif(triton.knobs.runtime.interpret, reason="Triton's interpreter is on")
 @pytest.mark.skipif(triton.knobs.compilation.store_binary_only, reason="Triton is set to keep no PTX")
-@pytest.mark.parametrize(("name", "tiling"), [("softmax", TUNED[0]), ("dk", GENERAL)], ids=["softmax", "dk"])
+@pytest.mark.parametrize(("name", "tiling"), [("out_bounds", TUNED[0]), ("dk", GENERAL)], ids=["out_bounds", "dk"])
 def test_kernels_compile_to_float64_tensor_cores(name, tiling):
     """The interpreter takes Python that the compiler does not."""
     from triton.backends.compiler import GPUTarget
@@ -213,7 +226,8 @@ def test_kernels_compile_to_float64_tensor_cores(name, tiling):
 
     (kernel, constants), tile = _KERNELS[name], getattr(tiling, name)
     constants = constants | {"OWN": tile.own, "OTHER": tile.other, "SLICE": tile.channels, "WIDTH": tiling.width}
-    signature = {"x": Memory("*i32", *["*fp64"] * (len(Memory._fields) - 1))} | dict.fromkeys(constants, "constexpr")
+    kinds = {field: "*bf16" if field.startswith("narrow") else "*fp64" for field in Memory._fields} | {"sizes": "*i32"}
+    signature = {"x": Memory(**kinds)} | dict.fromkeys(constants, "constexpr")
     source = triton.compiler.ASTSource(kernel, {each: signature[each] for each in kernel.arg_names}, constants)
     compiled = triton.compile(source, GPUTarget("cuda", 90, 32), {"num_warps": tile.warps, "num_stages": tile.stages})
     assert ".f64.f64.f64.f64" in compiled.asm["ptx"] and compiled.metadata.shared <= 227 * 1024
@@ -233,6 +247,28 @@ def test_only_long_calls_compile_a_second_variant():
     options = fused_attention._options(_tensors([1, 1], [1, 1], (8, 2), (128, 128)))
     assert list(candidates(options, [(1024, 1024)])) == list(candidates(options, [(1, 2**24)])) == [GENERAL]
     assert [tiling.width for tiling in candidates(options, [(4096, 4096)])] == [128, 0]
+
+
+def _exponentials():
+    import triton.language as tl
+
+    from difftest.references.fused_math import fading_exp
+
+    globals().update(tl=tl, fading_exp=fading_exp)  # a kernel sees only globals
+
+    @triton.jit
+    def kernel(x):
+        at = x + tl.arange(0, 1024)
+        tl.store(at, fading_exp(tl.load(at)))
+
+    x = torch.cat([-torch.logspace(-20, 2.85, 1020).double(), torch.tensor([0.0, -709.0, -torch.inf, torch.nan])])
+    found = x.to(DEVICE, copy=True)
+    kernel[(1,)](found)
+    return found.cpu(), x.exp()
+
+
+def test_the_kernels_exp_is_torchs(run):
+    torch.testing.assert_close(*run(_exponentials), rtol=1e-15, atol=2e-308, equal_nan=True)
 
 
 def _noise(fields):
