@@ -46,6 +46,10 @@ def test_a_second_worker_does_not_take_a_hang_for_a_first_compile(checked):
     assert result.failures[0].kind == "hang" and result.seconds < 30
 
 
+def test_the_timeout_is_for_each_call(checked):
+    assert checked("slow", timeout=1.2, cases=2, mode="fwd", where=("calls=paired", "seqlen_k<9")).passed == 2
+
+
 def test_compiling_is_not_a_hang(checked):
     result = checked("compiles_for_long_keys", timeout=1.0, cases=12)
     assert result.status == "passed" and result.compile_seconds > 1

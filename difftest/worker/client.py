@@ -284,6 +284,7 @@ class Worker:
         limits = {"kernel": kernel_limit, "compiling": compile_limit, "judging": _JUDGING_TIMEOUT}
         self._spent = dict.fromkeys(limits, 0.0)
         phase, place, then = "judging", "", time.monotonic()
+        returned = 0.0  # the seconds of the calls that have ended, since the kernel's limit is for each
         with contextlib.suppress(EOFError, OSError):
             self._pipe.send(request)
             while True:
@@ -300,9 +301,10 @@ class Worker:
                     if kind == "reply":
                         return body
                     phase, place = kind, body
+                    returned = self._spent["kernel"] if phase == "judging" else returned
                 elif ready:
                     break
-                if self._spent[phase] > limits[phase]:
+                if self._spent[phase] - returned * (phase == "kernel") > limits[phase]:
                     self.close()
                     raise _Lost(_timed_out(phase, place, limits[phase]))
                 if phase == "compiling" and lock and lock.keeps_a_timer_waiting():
