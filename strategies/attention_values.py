@@ -184,7 +184,8 @@ class Batch:
     def _cancel(self, own: str, x: Tensor) -> None:
         """Large terms in three channels that cancel exactly, unless the kernel rounds one operand after scaling it."""
         size, steps = _power_of_two(math.sqrt(12 / self.scale)), 2 if self.case.dtype == FP8 else 32
-        if self.case.logits == own:
+        size *= 4 if self.case.logits.endswith("strong") else 1
+        if self.case.logits.startswith(own):
             a, b = ((x[..., channel : channel + 1] * steps).round() * (1 / steps) for channel in (4, 5))
             x[..., :3] = torch.cat([a, b, -(a + b)], dim=-1) * size
         elif self.case.logits == "probe_control":

@@ -1,11 +1,18 @@
+from contextlib import nullcontext
+from unittest.mock import Mock
+
 import pytest
 import torch
 
 from difftest.audit.attention import SOUND
 from difftest.references import attention
+from difftest.settings import Settings
 from difftest.strategies.attention import DENSE
 from difftest.strategies.domain import complete
 from difftest.strategies.tensors import values
+from difftest.targets import Target
+from difftest.worker.serve import describe
+from difftest.worker.trial import Examiner
 
 HARMLESS = ("partials", "gradient_sums")
 
@@ -72,3 +79,23 @@ def test_equal_products_after_a_large_one_may_all_round_the_same_way():
     for channel in range(128):
         scores += (q[0, :, 0, channel] * 128**-0.5)[:, None] * k[0, :, 0, channel]
     assert attention(q, k, v, independent=True)["lse"].share(scores.logsumexp(-1)[None, None])[0] <= 1
+
+
+def granted(target, **fields):
+    settings, target = Settings(op="attention", device="cpu"), Target(target)
+    function = target.load("cpu")
+    judge = Examiner(function, describe(function, target, settings, "cpu"), settings, Mock(kernel=nullcontext)).judge
+    case = complete(DENSE, {"dtype": "bfloat16", "seqlen_q": 64, "seqlen_k": 65, "head_dim": 256, **fields})
+    return judge.operator.granted(case, judge._run, bool) - {*HARMLESS, "approximate_tanh", "backward_scores"}
+
+
+def test_a_float16_lse_is_seen_in_a_split_of_one_key():
+    assert granted("difftest.audit.catalog:split_float16_lse", seqlen_q=640) == {"split_lse"}
+
+
+@pytest.mark.parametrize(
+    ("name", "roundings"),
+    [("rounds_q_to_float16", {"scaled_q"}), ("rounds_k_to_float16", {"scaled_k"}), ("plain", set())],
+)
+def test_an_operand_rounded_more_finely_than_bfloat16_is_seen(kernel, name, roundings):
+    assert granted(kernel(name)) == roundings

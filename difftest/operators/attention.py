@@ -17,13 +17,23 @@ from ..strategies import attention_values
 from ..strategies.case import Case
 from ..strategies.common import DESCALES, FP8, lengths_of, scale_of
 from .attention_source import exact_source
-from .base import Arguments, Operator, RunProbe
+from .base import Arguments, Operator, Probe, RunProbe
 
 SHARED_KEYWORDS = ("causal", "scale", "window", "softcap", "sinks", "alibi_slopes", "return_lse", "out")
 _NOT_FOR_REFERENCE = ("return_lse", "max_seqlen_q", "max_seqlen_k", "num_splits")
 _HARMLESS = frozenset({"partials", "gradient_sums", "approximate_tanh"})
 """These loosen a bound by a small factor whatever the logits are, so they need no probe."""
 _FP8_WEIGHTS = frozenset(FP8_ROUNDINGS) - {"fp8_sums"}
+_STRONG_PROBES: dict[str, dict[str, object]] = {
+    "scaled_q": {"logits": "probe_q_strong"},
+    "scaled_k": {"logits": "probe_k_strong"},
+    "split_lse": {"shift": 768},
+}
+"""A rounding to float16 or TF32 can hide in the error of a bfloat16 result, unless the terms are 16 times as large."""
+
+
+def _jumped(probe: Probe, control: Probe) -> set[str]:
+    return {name for name in ("out", "dv") if probe.errors.get(name, 0) > 3 * control.errors.get(name, math.inf)}
 
 
 class Attention(Operator):
@@ -114,9 +124,7 @@ class Attention(Operator):
             probe = run(plain.replace(**changes))
             if probe is None or not probe.passes(self.possible(case.dtype)):
                 continue
-            jumped = {
-                name for name in ("out", "dv") if probe.errors.get(name, 0) > 3 * control.errors.get(name, math.inf)
-            }
+            jumped = _jumped(probe, control)
             if "out" in jumped:
                 # Over many keys, bfloat16 scores can hide in the bound for a float16 lse, but they jump further.
                 finer = rounding == "scores" and case.dtype != "float16" and probe.passes(_HARMLESS | {"split_lse"})
@@ -125,6 +133,11 @@ class Attention(Operator):
                 seen |= {"split_lse"} if rounding == "scores" else set()
             elif jumped and rounding != "scores":
                 seen.add("backward_scores")
+        for rounding, changes in _STRONG_PROBES.items() if case.dtype == "bfloat16" else ():
+            probe = None if rounding in seen else run(plain.replace(**changes))
+            granted = {rounding} if rounding == "split_lse" else {rounding, "backward_scores"}
+            if probe and "out" in _jumped(probe, control) and probe.passes(_HARMLESS | seen | granted):
+                seen |= granted
         return _HARMLESS | seen
 
     def misreadings(self, case: Case, arguments: Arguments) -> Iterator[tuple[str, Arguments]]:

@@ -274,3 +274,16 @@ def chunked_and_without_a_gradient_of_g(q, k, v, g, beta):
     from difftest.audit.catalog import kda_tensor_cores
 
     return kda_tensor_cores(q, k, v, g.detach(), beta, q.shape[3] ** -0.5, None, None, False)[0]
+
+
+def rounds_q_to_float16(q, k, v, scale):
+    return attend((q.float() * scale * math.log2(math.e)).half().float(), k, v, math.log(2))[0].to(q.dtype)
+
+
+def rounds_k_to_float16(q, k, v, scale):
+    return attend(q, (k.float() * scale * math.log2(math.e)).half(), v, math.log(2))[0]
+
+
+def slow(q, k, v):
+    time.sleep(0.5)
+    return forward_only(q, k, v)
