@@ -12,9 +12,10 @@ import math
 import os
 import statistics
 import sys
+import tempfile
 import time
 from collections.abc import Callable, Iterator
-from itertools import chain
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -22,7 +23,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
-from difftest.bench.race import race
+from difftest.check import check
 from difftest.operators.heads import split
 from difftest.plan import Plan
 from difftest.references import fused, fused_attention, kda
@@ -47,7 +48,7 @@ _BACKWARD_TILES = ((32, 64, 128, 8, 1), (32, 64, 128, 8, 2), (16, 32, 128, 4, 1)
 TILES = {
     "values": ((128, 16, 128, 8, 3), (128, 16, 128, 8, 4), (128, 32, 128, 8, 2), (32, 32, 128, 4, 2)),
     "softmax": ((128, 16, 128, 8, 2), (128, 16, 128, 8, 1), (32, 32, 128, 4, 2), (32, 64, 128, 8, 2)),
-    "out_bounds": ((128, 16, 64, 8, 3), (32, 32, 128, 4, 2), (32, 64, 128, 8, 2), (16, 32, 128, 4, 2)),
+    "out_bounds": ((32, 64, 128, 8, 2), (32, 64, 128, 8, 3), (32, 32, 128, 4, 2), (16, 32, 128, 4, 2)),
     "deltas": ((32, 64, 128, 8, 2), (64, 32, 128, 4, 2), (16, 32, 128, 4, 1)),
 } | dict.fromkeys(("dq", "dk", "dv"), _BACKWARD_TILES)
 
@@ -64,7 +65,7 @@ class Size(NamedTuple):
     repeats: int
 
 
-FULL = Size("cuda", 16384, 128, 8192, 96, 128, 8192, 400, 3)
+FULL = Size("cuda", 16384, 128, 8192, 96, 128, 8192, 250, 3)
 TINY = Size("cpu", 8, 2, 40, 2, 16, 64, 4, 1)
 
 
@@ -202,42 +203,48 @@ def delta_rule(size: Size) -> Iterator[Row]:
 
 
 def small_cases(size: Size) -> Iterator[Row]:
-    """A check's own cases, drawn beforehand. The first half lets the worker compile, and find the roundings."""
-    with Worker(BACKEND, Settings(device=size.device)) as worker:
-        plan = Plan(worker.start(), worker.domain, worker.settings, 0, [])
-    started = time.perf_counter()
-    cases = [case for index in range(2 * size.cases) if (case := plan.case(index))]
-    yield Row("cases drawn by the engine", len(cases) / (time.perf_counter() - started), "a second")
-    for oracle in ("plain", "fused"):
-        with Worker(BACKEND, Settings(device=size.device, oracle=oracle)) as worker:
-            laps = []
-            for case in cases:
-                started = time.perf_counter()
-                laps.append((case, worker.run(case).status == "passed", time.perf_counter() - started))
-        for what, chosen in (
-            ("a check's own cases", laps[size.cases :]),
-            ("those that call the kernel once", [lap for lap in laps[size.cases :] if lap[0].calls == "once"]),
-        ):
-            rate = sum(passed for _, passed, _ in chosen) / (sum(taken for *_, taken in chosen) or math.nan)
-            target = ("at least 200", rate >= 200) if oracle == "fused" else ()
-            yield Row(f"verified in one worker, {oracle}: {what}", rate, "a second", *target)
+    """A check's own cases, drawn beforehand; then a whole check. A first third lets the worker compile."""
+    settings = Settings(device=size.device, seed=0, jobs=1, cases=2 * size.cases)
+    with Worker(BACKEND, settings) as worker:
+        plan = Plan(worker.start(), worker.domain, settings, 0, [])
+        cases, laps = [case for index in range(3 * size.cases) if (case := plan.case(index))], []
+        for case in cases:
+            started = time.perf_counter()
+            laps.append((case, worker.run(case).status == "passed", time.perf_counter() - started))
+    once = [lap for lap in laps[size.cases :] if lap[0].calls == "once"]
+    for what, chosen in (
+        ("forward, one call", [lap for lap in once if not lap[0].backward]),
+        ("with gradients, one call", [lap for lap in once if lap[0].backward]),
+        ("a check's own mix", laps[size.cases :]),
+    ):
+        rate = sum(passed for _, passed, _ in chosen) / (sum(taken for *_, taken in chosen) or math.nan)
+        yield Row(f"verified in one worker: {what}", rate, "a second", "at least 200", rate >= 200)
+    with tempfile.TemporaryDirectory() as out:
+        [result] = check([BACKEND], replace(settings, out=Path(out)))
+    yield Row("a whole check on one worker, with start-up and drawing", result.passed / result.seconds, "a second")
 
 
 def timer(size: Size) -> Iterator[Row]:
+    """The two take turns, since a GPU at its power limit slows down whichever runs second."""
     from triton.testing import do_bench
 
     function, backend = loaded(size)
-    with Worker(BACKEND, Settings(device=size.device, oracle="fused")) as worker:
+    with Worker(BACKEND, Settings(device=size.device)) as worker:
         for tokens in (size.tokens // 8, size.tokens // 4, size.tokens):
             case = causal_case(tokens, max(size.heads // 4, 1), size.width)
-            [lap] = race([worker], case)
-            if lap.verdict.status != "passed":
-                sys.exit(f"{BACKEND.text} was not timed: {lap.verdict.problems or lap.verdict.reason}")
-            ours = statistics.median(chain(*lap.rounds))
             step = Call(function, backend, case, values(case, size.device)).forward
-            theirs = 1e3 * seconds(step, size) if size.device == "cpu" else do_bench(step, return_mode="median")
-            target = f"{ours / theirs - 1:+.1%} from do_bench's {theirs:.4g}; within 3%"
-            yield Row(f"timer: {tokens} tokens", ours, "ms", target, abs(ours / theirs - 1) <= 0.03)
+            if (verdict := worker.run(case, "hold")).status != "passed":
+                sys.exit(f"{BACKEND.text} was not timed: {verdict.problems or verdict.reason}")
+            ours, theirs = [], []
+            for _ in range(2 * size.repeats + 1):
+                ours.append(statistics.median(worker.run(case, "lap", options={"seconds": 0.1}).ms))
+                theirs.append(
+                    1e3 * seconds(step, size) if size.device == "cpu" else do_bench(step, return_mode="median")
+                )
+            ms, their_ms = statistics.median(ours), statistics.median(theirs)
+            spread = f"{min(theirs):.4g} to {max(theirs):.4g}"
+            target = f"{ms / their_ms - 1:+.1%} from do_bench's {their_ms:.4g} ({spread}); within 3%"
+            yield Row(f"timer: {tokens} tokens", ms, "ms", target, abs(ms / their_ms - 1) <= 0.03)
 
 
 def tune(size: Size, kernels: list[str], width: int) -> Iterator[Row]:

@@ -118,7 +118,7 @@ class Search:
         started, compiling = time.monotonic(), 0.0
         hottest: dict[int, tuple[float, Case]] = {}
         broken: dict[int, float] = {}
-        for turn in turns:
+        for turn, case in _drawn_ahead(plan, turns):
             spent = (time.monotonic() - started - min(compiling, FREE_COMPILE_SECONDS)) / (self.budget or math.inf)
             if spent >= 1 or self.enough():
                 return
@@ -130,10 +130,8 @@ class Search:
                 continue
             if turn.opens_round:
                 hottest.pop(variant, None)
-            if turn.planned is not None:
-                case = plan.case(turn.planned)
-            else:
-                case = plan.near(hottest[variant][1], turn.index) if variant in hottest else None
+            if turn.planned is None and variant in hottest:
+                case = plan.near(hottest[variant][1], turn.index)
             if case is None:
                 continue
             hottest.setdefault(variant, (-1.0, case))
@@ -169,6 +167,21 @@ class Search:
         self.domain = narrower or self.domain
         if narrower is None:
             result.inapplicable, result.reason = True, f"it cannot be checked for {gap}"
+
+
+def _drawn_ahead(plan: Plan, turns: Iterator[Turn]) -> Iterator[tuple[Turn, Case | None]]:
+    """Each planned case is drawn while the one before it runs. On a GPU the two take about as long."""
+
+    def draw() -> tuple[Turn, Case | None] | None:
+        if (turn := next(turns, None)) is None:
+            return None
+        return (turn, None if turn.planned is None else plan.case(turn.planned))
+
+    with ThreadPoolExecutor(1) as pool:
+        coming = pool.submit(draw)
+        while drawn := coming.result():
+            coming = pool.submit(draw)
+            yield drawn
 
 
 def allowance(settings: Settings, device: str, parts: int) -> tuple[int | None, float | None]:

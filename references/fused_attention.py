@@ -138,7 +138,7 @@ def computed(
         return None
     joined = {name: torch.cat([p[name] for p in parts], 1) if parts[1:] else x for name, x in parts[0].items()}
     joined["lse"] = joined["lse"].mT
-    return {name: Expected(*both.unbind()) for name, both in joined.items()}
+    return {name: Expected(value, bound) for name, (value, bound) in joined.items()}
 
 
 def _runs(tensors: dict[str, Tensor], lengths: _Lengths) -> Iterator[tuple[dict[str, Tensor], _Lengths]]:

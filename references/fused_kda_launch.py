@@ -99,7 +99,7 @@ class Batch:
 
     def imitated(self, dtype: torch.dtype, imitation: Imitation, exact: Results, independent: bool) -> Results:
         """The `mean_square` of the runs' errors."""
-        own = {} if imitation.size == CHUNK else {"sums": self._sums(imitation.size)}
+        own: dict[str, Any] = {} if imitation.size == CHUNK else {"sums": self._sums(imitation.size)}
         own |= {"read_energies": None, "exact": exact.out, "independent": int(independent)}
         found = self._pass(own | _rounding(dtype, imitation, self.device))
         return Results(found["out"], mean_square(self._cropped(found["final"]) - exact.state, independent))
@@ -108,7 +108,9 @@ class Batch:
         """The exact results, and their energies."""
         exact = self._exact_pass()
         values = self._results(exact)
-        given = exact | {"floors": self._sent(torch.tensor([tiny**2, tiny_decay**2], dtype=torch.float64))}
+        given: dict[str, Any] = exact | {
+            "floors": self._sent(torch.tensor([tiny**2, tiny_decay**2], dtype=torch.float64))
+        }
         given |= {name: self._per_token() for name in ("erase_energy", "solver", "write_energy", "overlapped")}
         given |= {name: self._per_chunk() for name in ("transition", "added", "carried")}
         given |= {"out_energy": self._per_token(), "final": torch.empty_like(given["initial"])}

@@ -1,4 +1,4 @@
-# mypy: allow-untyped-defs, allow-incomplete-defs
+# mypy: allow-untyped-defs, allow-incomplete-defs, disable-error-code=assignment
 """Triton kernels for the forward half of `kda_chunks.Pass`, exact or with the roundings of `kda_errors.Dither`.
 
 Token tensors are `[runs, rows, heads, WIDTH]`, with every sequence starting at a multiple of 128 rows and zeros as

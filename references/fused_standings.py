@@ -50,7 +50,7 @@ def _shared(expected: Expected) -> Tensor | None:
     """The shared error of the test of gain, if that is the only trend."""
     match list(expected.trends.values()):
         case [partial(func=test, args=(own, shared))] if test is _gain and own.bound is expected.bound:
-            return shared  # type: ignore[no-any-return]
+            return shared
     return None
 
 

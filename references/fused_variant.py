@@ -1,5 +1,6 @@
 """Launches a Triton kernel without the search for a compiled variant, which costs more than a small launch does."""
 
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -25,5 +26,5 @@ class Variant:
         if device.type == "cpu":  # Triton's interpreter
             self._kernel[grid](*arguments, **self._constants)
             return
-        with torch.cuda.device(device.index):
+        with nullcontext() if device.index == torch.cuda.current_device() else torch.cuda.device(device.index):
             self.compiled(device, *arguments)[(*grid, 1)](*arguments, *self._last)

@@ -87,7 +87,7 @@ class Attention(Operator):
         if "dlse" in arguments:
             arguments["dlse"] = arguments["dlse"].double() * unit
         expected = self._exact(**arguments, roundings=roundings)
-        value, bound = expected["lse"].value * unit, expected["lse"].bound * unit
+        value, bound = (x if unit == 1 else x * unit for x in (expected["lse"].value, expected["lse"].bound))
         if declared.empty_lse is not None:
             empty = value == -torch.inf
             value, bound = value.masked_fill(empty, declared.empty_lse), bound.masked_fill(empty, 0.0)

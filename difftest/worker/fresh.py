@@ -34,7 +34,7 @@ class FreshMemory:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
             for op in self._plain:
-                library.impl(op, self._key, partial(self._allocate, op), True)
+                library.impl(op, self._key, partial(self._allocate, op), True)  # type: ignore[call-arg]
         try:
             yield
         finally:

@@ -158,7 +158,7 @@ class Judge:
         """A shape that is the same for every case of a variant."""
         kept = {name: case[name] for name in ("dtype", "backward", "scale")}
         usual = self.domain.narrowed(self.backend.variant_limits(case, self.settings))
-        return usual and usual.nearest({**self.backend.space.probe, **kept})
+        return usual.nearest({**self.backend.space.probe, **kept}) if usual else None
 
     def _own_probes(self, case: Case) -> Iterable[Case]:
         for name, value in self.operator.distractions.items():
