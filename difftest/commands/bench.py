@@ -39,7 +39,7 @@ def bench(
     baseline: Annotated[str | None, Option(metavar="NAME", help="For speed-ups. Default: the suite's.")] = None,
     graphs: Annotated[bool, Option("--graphs", help="Time replays of a CUDA graph.")] = False,
     seconds: Annotated[
-        float, Option(metavar="SECONDS", min=0.001, max=600, help="Of timing, for each shape and backend.")
+        float, Option("--seconds", metavar="SECONDS", min=0.001, max=600, help="Of timing, for each shape and backend.")
     ] = 0.2,
     budget: Annotated[float | None, Option(metavar="SECONDS", help="Start no shape after this long.")] = None,
     resume: Annotated[bool, Option("--resume", help="Go on from where the same run stopped.")] = False,
