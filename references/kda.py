@@ -14,7 +14,7 @@ from torch import Tensor
 
 from .expected import Expected
 from .fused_kda import bounds, estimates
-from .kda_bounds import Estimate, Model, Tokens, expected
+from .kda_bounds import CHUNK, Estimate, Model, Tokens, expected
 
 ROUNDINGS = {
     "chunks": "matmul operands, q * scale and each value head's dq and dk are rounded to the input dtype",
@@ -178,7 +178,9 @@ class Call(NamedTuple):
             if name in ("dq", "dk") and group > 1:
                 whole = whole.summed(group, x.dtype if model.rounds else None)
             is_state = name.endswith("state") or name[1:] in parameters
-            results[name] = expected(whole, x, is_state, model.independent, bounds)
+            # dg is a running sum, and with one gate for each head has no channels to average over.
+            alike = CHUNK if name == "dg" and x.ndim == 3 else 1
+            results[name] = expected(whole, x, is_state, model.independent, bounds, alike)
         return results
 
 

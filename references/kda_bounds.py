@@ -213,9 +213,9 @@ def bounds(estimate: Estimate, sigmas: float, u: float, t: float) -> Tensor:
 
 
 def expected(
-    estimate: Estimate, like: Tensor, is_state: bool, independent: bool, bounds: Callable[..., Tensor]
+    estimate: Estimate, like: Tensor, is_state: bool, independent: bool, bounds: Callable[..., Tensor], alike: int = 1
 ) -> Expected:
-    """The bound and the trend test for a result with the shape and dtype of `like`."""
+    """The bound and the trend test for a result with the shape and dtype of `like`. `alike` tokens share an error."""
     value, margin, variance = estimate
     u, t = roundoff(like.dtype), underflow(like.dtype)
     bound = bounds(estimate, SIGMAS[independent], u, t)
@@ -229,7 +229,9 @@ def expected(
             return rows.max().sqrt() / (many + few / 2)
         totals = F.pad(rows.cumsum(0), (0, 0, 1, 0))
         windows = {min(n, len(rows)) for n in (16, 64, 256, len(rows))}
-        shares = [((totals[n:] - totals[:-n]).max() / n).sqrt() / (many + few / n**0.5) for n in windows]
+        shares = [
+            ((totals[n:] - totals[:-n]).max() / n).sqrt() / (many + few / max(n / alike, 1) ** 0.5) for n in windows
+        ]
         return torch.stack(shares).max()
 
     return Expected(value.reshape(like.shape), bound.reshape(like.shape), {"RMS error of a head": rms})

@@ -239,7 +239,11 @@ def test_bits_are_pinned_whatever_the_size_of_a_piece(device, piece, monkeypatch
     assert sums == ["8815dce8534ac649", "c80111c1f724e8fc"]
 
 
-def test_a_16_bit_sigmoid_may_round_a_subnormal_dbeta_twice():
-    path = Path(__file__).parent / "data" / "subnormal-dbeta.json"
-    sound = Target("difftest.audit.catalog:kda_fused_half_activations")
+@pytest.mark.parametrize(
+    ("name", "kernel"), [("subnormal-dbeta", "kda_fused_half_activations"), ("drifting-dg", "gated_delta_tensor_cores")]
+)
+def test_a_rare_but_sound_error_passes(name, kernel):
+    """A 16-bit sigmoid rounds a subnormal dbeta twice. In a running sum, many tokens share one unlucky error."""
+    path = Path(__file__).parent / "data" / f"{name}.json"
+    sound = Target(f"difftest.audit.catalog:{kernel}")
     assert replay(casefile.load(path), path, sound, Settings(device="cpu")).result.status == "passed"
