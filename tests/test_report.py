@@ -173,6 +173,15 @@ def test_a_suite_is_summed_up_over_the_shapes_that_passed():
     assert "| `mine` | 3 of 4 | 1 | 300% | 200% | 100% | 600% |" in markdown(benchmark("kda", "fla.chunk_fused"))
 
 
+def test_the_published_share_of_fla_stands_beside_ours_on_an_h100_alone():
+    record = benchmark("kda", "fla.chunk_fused", "flashkda")
+    assert "published" not in markdown(record)
+    for each in record.results:
+        each.environment = {"device": "NVIDIA H100 80GB HBM3"}
+    line = next(line for line in markdown(record).splitlines() if "ragged_T8192_H64" in line)
+    assert line.endswith("200% · published 217% |") and line.count("published") == 1
+
+
 def test_each_export_counts_flops_in_its_own_way():
     [shape] = from_flags(["seqlen_q=2,seqlen_k=4,causal"])  # 3 + 4 pairs are unmasked
     timed = replace(row(shape, 1.0), flops=7e9)

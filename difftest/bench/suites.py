@@ -42,6 +42,16 @@ _MODELS = {
 _PREFILLS = ((32, 256, 256, True), (8, 1024, 1024, True), (1, 8192, 8192, True), (8, 1024, 4096, False))
 RAGGED_BATCH = (1300, 547, 2048, 963, 271, 3063)
 _KDA_BATCHES = {"fixed": (8192,), "ragged": RAGGED_BATCH, "uniform": (1024,) * 8}
+PUBLISHED_FLA = {
+    (backend, f"{kind}_T8192_H{heads}_D128"): percent
+    for backends, percents in (
+        (("flashkda",), (232, 183, 229, 217, 257, 259)),
+        (("helion.kda_fused", "helion.kda_varlen"), (100, 91, 95, 90, 99, 91)),
+    )
+    for backend in backends
+    for (kind, heads), percent in zip(product(_KDA_BATCHES, (96, 64)), percents, strict=True)
+}
+"""The %FLA that has been published for an H100."""
 _MASKS = {"full": False, "causal": True}
 
 

@@ -6,6 +6,7 @@ from functools import cached_property
 from statistics import fmean, median
 from typing import NamedTuple
 
+from ..bench.suites import PUBLISHED_FLA
 from ..record import Result, Row
 from .merge import grouped, shape_of
 from .outline import hardware, names, symptom
@@ -91,7 +92,14 @@ class Table:
             return [outcome(row)]
         shown = (*_SHOWN.get(self.suite, (MS, TFLOPS)), self.ratio)
         texts = [f"{each.text(row)} {spread(row)}".strip() if each is MS else each.text(row) for each in shown]
-        return [text for text in texts if text] or [MS.text(row)]
+        return [text for text in (*texts, self._published(row)) if text] or [MS.text(row)]
+
+    def _published(self, row: Row) -> str:
+        if self.ratio is not FLA or "H100" not in self.hardware or row.case["dtype"] != "bfloat16":
+            return ""
+        backend = next(name for line in self.lines for name, own in zip(self.backends, line, strict=True) if own is row)
+        percent = PUBLISHED_FLA.get((backend, row.name))
+        return f"published {percent}%" if percent else ""
 
     def summary(self) -> tuple[list[str], list[list[str]]]:
         """A header, and a line for each backend. Speed-ups are over the shapes that it and the baseline both passed."""
