@@ -1,4 +1,4 @@
-"""`kda_bounds.estimates` for a forward pass, and `kda_bounds.bounds`, by fused kernels: see docs/oracle-kda.md."""
+"""`kda_bounds.estimates` for a forward pass, and `kda_bounds.bounds`, by fused kernels: see docs/oracle.md."""
 
 from contextlib import suppress
 from functools import cache

@@ -38,7 +38,7 @@ def compare(device):
 
 
 def test_in_the_interpreter():
-    pytest.importorskip("triton")
+    pytest.importorskip("triton", "3.7", reason="Triton 3.6's interpreter cannot run these loops with numpy 2.4")
     subprocess.run([sys.executable, __file__], env=os.environ | {"TRITON_INTERPRET": "1"}, check=True)
 
 
