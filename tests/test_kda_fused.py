@@ -158,6 +158,20 @@ def test_faults_are_outside_the_loosest_bounds_that_need_no_probe(op, name):
     assert share(reference(case, OPERATORS[op].possible(case.dtype)), call(kernel, case, values(case))) > 1
 
 
+def test_where_flashkda_loses_accuracy_the_right_answer_is_the_token_loops():
+    case = case_of(seqlen=1000, head_dim=128, head_dim_v=128, lower_bound=-5.0, backward=False, gate_params="zero")
+    x, noise = values(case), torch.Generator().manual_seed(0)
+    shared = torch.randn(128, generator=noise)
+    for name, mean, spread in (("k", shared, 0.5), ("g", -7.0, 1.0), ("beta", 3.0, 1.0)):
+        x[name] = (mean + spread * torch.randn(x[name].shape, generator=noise)).to(x[name].dtype)
+    name, source = OPERATORS[case.op].exact_source(case, Declaration())
+    exec(source, script := {"torch": torch})
+    expected = reference(case, ("chunks", "state", "activations"), **x)
+    loop = call(script[name], case, {name: each.double() for name, each in x.items()})
+    torch.testing.assert_close(expected["out"].value, loop["out"].detach(), rtol=1e-9, atol=1e-12)
+    assert share(expected, call(SOUND["tensor_cores"], case, x)) <= 1 < share(expected, call(neumann, case, x))
+
+
 def test_a_check_within_flashkdas_limits_finds_the_neumann_inverse_unaided(checked):
     result = checked(f"{__file__}:neumann", op="kda_fused", where=FLASH_LIMITS, fail_fast=True, shrink_budget=0)
     [failure] = result.failures
