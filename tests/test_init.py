@@ -59,7 +59,7 @@ def test_conventions_and_refusals_give_an_adapter_that_passes(run, tmp_path):
         "causal_align": "top_left",
         "where": ["heads==kv_heads", "head_dim=64,128", "contiguous=true if backward"],
     }
-    assert "head dim must be 64 or 128\\x1b[31m" in said and "\x1b" not in said
+    assert "head dim must be 64 or 128" in said and "\x1b" not in said and "[31m" not in said
     assert len(Path("tests/heads_first_adapter.py").read_text().splitlines()) == 10
     settings = Settings(device="cpu", seed=0, cases=12, jobs=1, out=tmp_path)
     [result] = check([Target("tests/heads_first_adapter.py:adapter")], settings)
