@@ -29,7 +29,7 @@ def init(
     folder: Annotated[Path, Option("--dir", metavar="DIR", help="For the adapter and the test.")] = Path("tests"),
     dry_run: Annotated[bool, Option("--dry-run", help="Show the adapter, and write nothing.")] = False,
     device: Device = None,
-    autotune: Annotated[bool | None, Option(help="Default: tune, which is slower.")] = None,
+    autotune: Annotated[bool, Option(help="Tuning each probe can take minutes.")] = False,
     timeout: Timeout = None,
     compile_timeout: CompileTimeout = None,
     python: Annotated[str | None, Option(metavar="PATH", help="Run the kernel with this interpreter.")] = None,

@@ -2,12 +2,15 @@
 
 import sys
 from collections.abc import Mapping
+from contextlib import suppress
 from types import SimpleNamespace
 from typing import Any
 
 import torch
 
 NO_BFLOAT16 = "Triton's interpreter computes wrongly in bfloat16"
+_UNFIT = ("OutOfResources", "CompileTimeAssertionFailure", "PTXASError")
+"""The errors for which the autotuner passes over a configuration."""
 
 
 def stand_in_driver() -> None:
@@ -31,7 +34,7 @@ class TritonHooks:
         if interpreter := sys.modules.get("triton.runtime.interpreter"):
             self._watch_interpreter(interpreter.GridExecutor)
         if autotuner := sys.modules.get("triton.runtime.autotuner"):
-            self._watch_autotuner(autotuner.Autotuner)
+            self._watch_autotuner(autotuner)
 
     def _watch_interpreter(self, executor: Any) -> None:
         launch = executor.__call__
@@ -46,17 +49,35 @@ class TritonHooks:
         executor.__call__ = watched
 
     def _watch_autotuner(self, autotuner: Any) -> None:
-        run = autotuner.run
+        run = autotuner.Autotuner.run
+        unfit = [getattr(autotuner, name) for name in _UNFIT if hasattr(autotuner, name)]
 
         def watched(tuner: Any, *args: Any, **kwargs: Any) -> Any:
             name, configs = tuner.base_fn.__name__, tuner.configs
-            pinned = [config for config in configs if str(config) == self.pinned[name]] if name in self.pinned else []
-            tuner.configs = pinned[:1] or (configs if self.autotune else configs[:1])
+            *earlier, last = self._offers(tuner, args, kwargs)
             try:
+                for tuner.configs in earlier:
+                    with suppress(*unfit):
+                        return run(tuner, *args, **kwargs)
+                tuner.configs = last
                 return run(tuner, *args, **kwargs)
             finally:
                 tuner.configs = configs
                 if len(configs) > 1 and hasattr(tuner, "best_config"):
                     self.chosen[name] = str(tuner.best_config)
 
-        autotuner.run = watched
+        autotuner.Autotuner.run = watched
+
+    def _offers(self, tuner: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[list[Any]]:
+        """What to let the tuner choose from, in turn. None holds a configuration that tuning would have ruled out."""
+        configs, pin = tuner.configs, self.pinned.get(tuner.base_fn.__name__)
+        if len(configs) < 2 or (self.autotune and pin is None):
+            return [configs]
+        allowed = configs
+        if tuner.early_config_prune:
+            with suppress(Exception):  # without a GPU, it may fail to ask about one
+                allowed = list(
+                    tuner.early_config_prune(configs, dict(zip(tuner.arg_names, args, strict=False)), **kwargs)
+                )
+        pinned = [[config] for config in allowed if pin and str(config) == pin]
+        return pinned + ([configs] if self.autotune or not allowed else [[config] for config in allowed])
