@@ -17,8 +17,10 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ProcessPoolExecutor, as_completed
 from contextlib import chdir, contextmanager
+from multiprocessing import get_context
 from pathlib import Path
 from typing import Any
 
@@ -30,6 +32,8 @@ from difftest.record import exit_status
 from difftest.settings import Settings
 from difftest.strategies.spaces import space_of
 from difftest.targets import Target
+
+Row = dict[str, Any]
 
 EXAMPLE = (Path(__file__).parents[1] / "examples" / "flash_attention.py").read_text()
 TARGET = "kernel.py:flash_attention"
@@ -108,7 +112,7 @@ def repository(base: str, head: str) -> Iterator[Path]:
         yield Path(folder)
 
 
-def cold(options: argparse.Namespace) -> Iterator[tuple[GateRecord, float]]:
+def cold(options: argparse.Namespace) -> Row:
     # Every kernel calls `_tile`, so the two sides share no compiled code.
     head = edited(EXAMPLE, "tokens[:, None] * step + dims[None, :]", "step * tokens[:, None] + dims[None, :]")
     with repository(EXAMPLE, head) as folder, tempfile.TemporaryDirectory() as caches:
@@ -118,26 +122,34 @@ def cold(options: argparse.Namespace) -> Iterator[tuple[GateRecord, float]]:
         started = time.monotonic()
         subprocess.run(command, env=os.environ | {name: f"{caches}/{name}" for name in CACHES}, stdout=sys.stderr)
         seconds = time.monotonic() - started
-        yield msgspec.json.decode((folder / "run.json").read_bytes(), type=GateRecord), seconds
+        return row("cold", msgspec.json.decode((folder / "run.json").read_bytes(), type=GateRecord), seconds)
 
 
-def repeated(base: str, head: str, options: argparse.Namespace) -> Iterator[tuple[GateRecord, float]]:
+def once(part: str, base: str, head: str, seed: int, options: argparse.Namespace) -> Row:
     """Each run has a seed and worker processes of its own."""
     with repository(base, head):
-        for seed in range(options.seed, options.seed + options.runs):
-            settings = Settings(op="attention", device=options.device, seed=seed, cases=options.cases)
-            started = time.monotonic()
-            yield gate([Target(TARGET)], settings, "HEAD"), time.monotonic() - started
+        settings = Settings(op="attention", device=options.device, seed=seed, cases=options.cases, jobs=2)
+        started = time.monotonic()
+        return row(part, gate([Target(TARGET)], settings, "HEAD"), time.monotonic() - started)
 
 
-def runs(part: str, options: argparse.Namespace) -> Iterator[tuple[GateRecord, float]]:
-    if part == "cold":
-        return cold(options)
-    base = autotuned() if part == "autotuned" else EXAMPLE
-    return repeated(base, slowed(options.device, options.percent / 100) if part == "slower" else base, options)
+def runs(parts: Sequence[str], options: argparse.Namespace) -> Iterator[Row]:
+    if "cold" in parts:
+        yield cold(options)
+    sides = {"same": (EXAMPLE, EXAMPLE), "autotuned": (autotuned(), autotuned())}
+    if "slower" in parts:
+        sides["slower"] = EXAMPLE, slowed(options.device, options.percent / 100)
+    with ProcessPoolExecutor(options.at_once, get_context("spawn")) as pool:
+        futures = [
+            pool.submit(once, part, *sides[part], seed, options)
+            for seed in range(options.seed, options.seed + options.runs)
+            for part in parts
+            if part in sides
+        ]
+        yield from (future.result() for future in as_completed(futures))
 
 
-def row(part: str, record: GateRecord, seconds: float) -> dict[str, Any]:
+def row(part: str, record: GateRecord, seconds: float) -> Row:
     [result], [change] = record.results, record.gate.changes
     return {
         "part": part,
@@ -147,6 +159,7 @@ def row(part: str, record: GateRecord, seconds: float) -> dict[str, Any]:
         "cases": result.cases,
         "failures": len(result.failures),
         "speed": [[round(pace.change, 1), pace.verdict, pace.processes] for pace in change.speed],
+        "reason": result.reason,
         "environment": result.environment,
     }
 
@@ -156,19 +169,21 @@ def main() -> None:
     parser.add_argument("--only", action="append", choices=PARTS, help="repeatable; default: all four")
     parser.add_argument("--device", default="cuda")
     parser.add_argument("--runs", type=int, default=20)
+    parser.add_argument("--at-once", type=int, default=1, help="repeated runs that share the device")
     parser.add_argument("--seed", type=int, default=0, help="of the first run")
     parser.add_argument("--cases", type=int, default=24, help="in each repeated run, whose point is the timing")
     parser.add_argument("--percent", type=float, default=10, help="the slow-down to plant")
     parser.add_argument("--json", type=Path, help="gets a line as each run ends")
     options = parser.parse_args()
     log = options.json.absolute() if options.json else Path(os.devnull)
-    for part in options.only or PARTS:
-        rows = []
-        for record, seconds in runs(part, options):
-            rows.append(row(part, record, seconds))
-            print(json.dumps(rows[-1]), flush=True)
-            with log.open("a") as file:
-                print(json.dumps(rows[-1]), file=file)
+    parts, every = options.only or PARTS, []
+    for each in runs(parts, options):
+        every.append(each)
+        print(json.dumps(each), flush=True)
+        with log.open("a") as file:
+            print(json.dumps(each), file=file)
+    for part in parts:
+        rows = [each for each in every if each["part"] == part]
         passed = sum(each["status"] == 0 and bool(each["speed"]) for each in rows)
         caught = sum(any(verdict == "slower" for _, verdict, _ in each["speed"]) for each in rows)
         longest = max(each["seconds"] for each in rows)

@@ -20,8 +20,8 @@ from .side import Side
 
 CONFIDENCE = 0.99
 _ROUNDS, _INTERPRETED_ROUNDS = 21, 3
-_SECONDS = (0.05, 1.0)
-"""The least and the most for one side on one shape in one process."""
+_LEAST_SECONDS, _MOST_SECONDS = 0.05, {"cpu": 1.0, "cuda": 0.2}
+"""For one side on one shape in one process. A GPU's own clock is the steadier."""
 _CONFIRMATIONS, _MOST_CONFIRMATIONS = 3, 10
 _SMALLER = {False: {"seqlen": 256, "heads": 4, "batch": 1}, True: {"seqlen": 64, "heads": 1, "batch": 1}}
 """The most of each size on a CPU, and in Triton's interpreter."""
@@ -73,7 +73,8 @@ class Timer:
 
     def _heat(self, trials: Sequence[_Trial], doing: str) -> None:
         comparison = self.comparison
-        seconds = min(max(comparison.settings.time_budget / (8 * len(trials) or 1), _SECONDS[0]), _SECONDS[1])
+        most = _MOST_SECONDS[self.pair.backend.device.partition(":")[0]]
+        seconds = min(max(comparison.settings.time_budget / (8 * len(trials) or 1), _LEAST_SECONDS), most)
         rounds = _INTERPRETED_ROUNDS if self.interpreted else _ROUNDS
         with self._fresh() as workers:
             for number, trial in enumerate(trials):
