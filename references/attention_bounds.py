@@ -100,6 +100,11 @@ class ErrorModel:
         floor = underflow(self.dtype) * (1 + self._allows("partials") * 3 + self._gradient_sums(name) / self.u * 2)
         return (errors + relative * value.abs() + floor).nan_to_num(floor, torch.inf)
 
+    def ds_underflows(self, scale: float, softcap: float) -> float:
+        """In units of `underflow`. ds may be rounded before or after the scale; as a partial, also over the cap."""
+        partials = self._allows("partials", "tf32")
+        return max(1, max(1, softcap * partials) / (abs(scale) or 1)) * (3 if partials else 1)
+
     def _logit_errors(self, block: Block) -> tuple[Tensor, Tensor | float, Tensor | float]:
         """A logit's error from float32 arithmetic; from narrower roundings; and a further part that its row shares."""
         cap, u = block.settings.softcap, self.u
@@ -184,7 +189,7 @@ class ErrorModel:
                 e_tanh += 2 * self._rounded_product(block, block.k) / cap
             e_slope = e_tanh * (2 * block.tanh.abs() + e_tanh) + self.u * partials
             eds = e_logits * (slope + e_slope) + (block.dlogits.abs() + p * e_delta) * e_slope
-        eds = eds + t * max(1, 1 / (scale or 1)) * (3 if partials else 1) * visible
+        eds = eds + t * self.ds_underflows(scale, cap) * visible
         each = self.u * (4 if self._allows("partials", "tf32", "scaled_q", "scaled_k", "backward_scores") else 1)
         size, weights = block.ds.abs(), p * slope
 

@@ -230,7 +230,7 @@ def _rates(options: Options, queries: int, keys: int) -> dict[str, float | list[
         "dot": (4 + options.head_dim) * U32,
         "dot_v": (4 + math.sqrt(options.head_dim_v)) * U32,
         "rounded_out": thrice * u,
-        "least_ds": max(1, 1 / (abs(options.scale) or 1)) * thrice,
+        "least_ds": models[0].ds_underflows(options.scale, options.softcap),
         "lse": _sum_error(keys) + u * partials,
         "sigmas": SIGMAS,
         "margin": _MARGIN,

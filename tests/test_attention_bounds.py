@@ -99,3 +99,16 @@ def test_a_float16_lse_is_seen_in_a_split_of_one_key():
 )
 def test_an_operand_rounded_more_finely_than_bfloat16_is_seen(kernel, name, roundings):
     assert granted(kernel(name)) == roundings
+
+
+def test_a_score_gradient_that_is_rounded_over_the_softcap_lowers_the_grade_and_no_more():
+    """FlashAttention-2 rounds `ds * scale / softcap`, which is subnormal in float16 long before `ds` is."""
+    given = tensors(dtype="float16", seqlen_q=64, seqlen_k=200, backward=True, values="tiny", softcap=30.0)
+    given.pop("dlse")
+    q, k, v, do = (x[0, :, 0].double() for x in given.values())
+    scale, tanh = 64**-0.5, (q @ k.T * (64**-0.5 / 30)).tanh()
+    p = (30 * tanh).softmax(-1)
+    ds = p * (do @ v.T - (do * (p @ v)).sum(-1, keepdim=True)) * (1 - tanh**2)
+    dk = ((ds * (scale / 30)).half().double().T @ q * 30).half()[None, :, None]
+    strict, standard = (attention(**given, softcap=30.0, roundings=r, independent=True)["dk"] for r in ((), HARMLESS))
+    assert strict.share(dk)[0] > 3 and standard.share(dk)[0] <= 1
