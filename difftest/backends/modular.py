@@ -26,7 +26,8 @@ def flash(device: str) -> Kernel:
 
     index = torch.device(device).index or 0
     session = InferenceSession(devices=[Accelerator(index)])
-    head_dims = _AMD_HEAD_DIMS if torch.version.hip else _HEAD_DIMS.get(torch.cuda.get_device_capability(device), "128")
+    capability = torch.cuda.get_device_capability(device)
+    head_dims = _AMD_HEAD_DIMS if torch.version.hip else _HEAD_DIMS.get(capability, "128")
 
     @cache
     def compiled(
@@ -47,7 +48,7 @@ def flash(device: str) -> Kernel:
     @backend(
         op="attention",
         version=version_of("max"),
-        dtypes=["bfloat16"] if torch.version.hip else HALF_DTYPES,
+        dtypes=["bfloat16"] if torch.version.hip or capability == (9, 0) else HALF_DTYPES,  # float16 does not compile
         where=["backward=false", "contiguous", f"head_dim={head_dims}", "window_right=-1 if causal=false"],
         specializes=["dtype", "heads", "kv_heads", "head_dim", "causal", "window_left", "scale"],
         max_compiles=4,
