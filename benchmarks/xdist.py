@@ -18,7 +18,7 @@ from typing import Any
 
 TESTS = Path(__file__).resolve().parents[1] / "tests" / "test_backends.py"
 CACHES = ("TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "TILELANG_CACHE_DIR", "FLASHINFER_WORKSPACE_BASE")
-COUNTS = ("status", "cases", "passed", "failed", "known", "declined", "unchecked", "unverified")
+COUNTS = ("cases", "passed", "failed", "known", "declined", "unchecked", "unverified")
 
 
 def measure(workers: str, words: list[str]) -> dict[str, Any]:
@@ -42,6 +42,7 @@ def measure(workers: str, words: list[str]) -> dict[str, Any]:
         "compile_seconds": round(sum(result["compile_seconds"] for result in results), 1),
         "environment": results[0]["environment"],
         "findings": {result["backend"]: findings(result) for result in results},
+        "counts": {result["backend"]: {name: result[name] for name in COUNTS} for result in results},
     }
     print(
         f"-n {workers}: {side['workers']} worker(s), {len(results)} backends, {side['cases']} cases, {seconds:.1f} s; "
@@ -53,7 +54,8 @@ def measure(workers: str, words: list[str]) -> dict[str, Any]:
 
 def findings(result: dict[str, Any]) -> dict[str, Any]:
     failures = sorted(json.dumps([each["kind"], each["case"]], sort_keys=True) for each in result["failures"])
-    return {name: result[name] for name in (*COUNTS, "classes")} | {"failures": failures}
+    known = sorted(each["reason"] for each in result["known_failures"] if each["cases"] or each["still_fails"])
+    return {"status": result["status"], "grade": result["grade"], "failures": failures, "known": known}
 
 
 def main() -> int:
@@ -73,6 +75,7 @@ def main() -> int:
     names = sorted({*one["findings"], *many["findings"]})
     differing = [name for name in names if one["findings"].get(name) != many["findings"].get(name)]
     outcome = f"the findings DIFFER for {', '.join(differing)}" if differing else "the same findings"
+    outcome += ", and the same counts" if one["counts"] == many["counts"] else "; some counts differ"
     print(f"{speedup:.2f} times as fast, on {one['environment']['device']}; {outcome}")
     if given.json:
         measured = {"command": sys.argv, "cores": os.cpu_count(), "speedup": speedup, "one": one, "many": many}

@@ -1,30 +1,22 @@
 """Chooses the cases of a run.
 
-The plan is a list of groups, each with one class of every factor, picked greedily so that all pairs of classes, and the
-operator's listed combinations, are soon covered. The seed fixes the plan. Hypothesis draws a case within each group.
+The plan is a list of groups, which the seed fixes. Hypothesis draws a case within each group.
 """
 
-import math
 import random
 import threading
-from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
-from itertools import chain, combinations, product
 
 from .coverage import Class, factors
 from .drawing import draw
+from .groups import Groups
 from .known import Known
 from .loaded import Backend
 from .settings import Settings
 from .strategies.case import Case
 from .strategies.domain import Domain
 from .strategies.limits import equals, parse
-
-_COMBINATION_WEIGHT = 6
-_DEAREST_GOAL = {False: 12, True: 200}
-"""Without and with --large: how many times the usual cost a case may have, where nothing cheaper covers its goal."""
-_SIZES_FIRST = ("backward", "seqlen_k", "seqlen_q", "seqlen", "lengths", "queries", "key tiles")
 
 
 class Plan:
@@ -43,14 +35,7 @@ class Plan:
         No compile or case is spent on a variant that lies wholly within a `known` failure.
         """
         self.domain, self.seed, self._known = domain, seed, known
-        self._dearest = _DEAREST_GOAL[settings.large]
-        self._random = random.Random(seed)
-        self._factors = factors(domain)
-        self._forget()
-        crossed = (tuple(name for name in names if name in self._factors) for names in domain.space.combinations)
-        self._crossed = [names for names in crossed if len(names) > 2]
-        self._goals = self._shuffled_goals()
-        self._unmet: dict[Domain, Iterator[tuple[Class, ...]]] = {}
+        self._picker = Groups(domain.space, factors(domain), seed, settings.large)
         self._groups: list[Domain] = []
         self._lock = threading.Lock()
         found = self._variants(backend, settings, spent, place)
@@ -61,7 +46,7 @@ class Plan:
     def case(self, index: int) -> Case | None:
         with self._lock:
             while len(self._groups) <= index:
-                self._groups.append(self._group(self.variants[len(self._groups) % len(self.variants)]))
+                self._groups.append(self._picker.group(self.variants[len(self._groups) % len(self.variants)]))
         group, variant, seed = self._groups[index], self.variants[index % len(self.variants)], f"{self.seed}/{index}"
         case = draw(group, variant, seed)
         # Half of the cases step out of the known failures that spoil `out`. The rest may meet another fault there.
@@ -89,8 +74,11 @@ class Plan:
         self, backend: Backend, settings: Settings, spent: list[Case], place: tuple[int, int]
     ) -> dict[tuple[object, ...], Domain]:
         """A few settings of the compile-time fields. A quarter of the cap is left for saved cases and shrinking."""
-        if not any(backend.compile_settings(settings)):
+        fields, conditions = backend.compile_settings(settings)
+        if not fields and not conditions:
             return {}
+        compiled = {*fields, *(name for limit in conditions for name in limit.involves)}
+        picker = Groups(self.domain.space, _compiled_factors(self.domain, compiled), self.seed, settings.large)
         cap, (part, parts) = backend.max_compiles(settings), place
         most = max(1, len(range(part, cap - cap // 4, parts)))
         chosen = {backend.variant(case, settings): case for case in spent}
@@ -104,7 +92,7 @@ class Plan:
         for attempt in range(4 * cap * (1 + len(self._known))):
             if len(chosen) >= most:
                 break
-            group = self._group(cheap)
+            group = picker.group(cheap)
             if case := draw(group, group, f"{self.seed}/variant {attempt}"):
                 if self._can_pass(self.domain.narrowed(backend.variant_limits(case, settings)) or self.domain):
                     chosen.setdefault(backend.variant(case, settings), case)
@@ -112,76 +100,19 @@ class Plan:
                     futile = case
         if futile and not chosen:
             chosen[backend.variant(futile, settings)] = futile
-        self._forget()
         narrowed = {key: self.domain.narrowed(backend.variant_limits(case, settings)) for key, case in chosen.items()}
         return {key: variant for key, variant in narrowed.items() if variant}
 
     def _can_pass(self, variant: Domain) -> bool:
         return not any(each.leaves_nothing_of(variant) for each in self._known)
 
-    def _shuffled_goals(self) -> list[tuple[Class, ...]]:
-        """Small combinations first, so that even a short run completes them. Pairs mostly get covered on the way."""
 
-        def goals(groups: Iterable[tuple[str, ...]]) -> list[tuple[Class, ...]]:
-            found = [goal for names in groups for goal in product(*(self._factors[name] for name in names))]
-            return self._random.sample(found, len(found))
-
-        tables = sorted((goals([names]) for names in self._crossed), key=len)
-        return [*chain(*tables), *goals(combinations(self._factors, 2))]
-
-    def _group(self, within: Domain) -> Domain:
-        """Starts from something not yet covered, then gives each other factor the class that is most overdue."""
-        chosen: dict[str, Class] = {}
-        most = self._dearest * max(within.work, within.least_work())
-        for goal in self._unmet.setdefault(within, iter(self._goals)):
-            narrower = (
-                None if self._counts[frozenset(goal)] else within.narrowed(x for each in goal for x in each.limits)
-            )
-            if narrower and narrower.least_work() <= most:
-                within, chosen = narrower, {each.factor: each for each in goal}
-                break
-        names = self._random.sample(list(self._factors), len(self._factors))
-        for name in sorted(names, key=lambda name: name not in _SIZES_FIRST):
-            if name in chosen:
-                continue
-            allowed = max(within.work, within.least_work())
-            for each in self._neediest(name, chosen):
-                narrower = within.narrowed(each.limits)
-                if narrower and narrower.least_work() <= allowed:
-                    within, chosen[name] = narrower, each
-                    break
-        for a, b in combinations(chosen.values(), 2):
-            pair = frozenset((a, b))
-            self._counts[pair] = count = self._counts[pair] + 1
-            self._overdue[a][b], self._overdue[b][a] = _overdue(b.weight, count), _overdue(a.weight, count)
-        self._counts.update(
-            frozenset(map(chosen.__getitem__, names)) for names in self._crossed if {*names} <= {*chosen}
-        )
-        return within
-
-    def _neediest(self, factor: str, chosen: dict[str, Class]) -> list[Class]:
-        crossed = [
-            [chosen[name] for name in names if name != factor]
-            for names in self._crossed
-            if factor in names and all(name in chosen or name == factor for name in names)
-        ]
-
-        def need(candidate: Class) -> float:
-            total = sum(map(self._overdue[candidate].__getitem__, chosen.values())) or 1.0
-            for others in crossed:
-                count = self._counts[frozenset((candidate, *others))]
-                total += _COMBINATION_WEIGHT * _overdue(math.prod(each.weight for each in others), count)
-            return total * candidate.weight * self._random.uniform(0.85, 1.0)
-
-        return sorted(self._factors[factor], key=lambda each: -need(each))
-
-    def _forget(self) -> None:
-        """Nothing is covered yet."""
-        self._counts: Counter[frozenset[Class]] = Counter()
-        first = {each: _overdue(each.weight, 0) for each in chain(*self._factors.values())}
-        self._overdue = {each: dict(first) for each in first}
-        """For each class, how overdue its pair with each other class is."""
-
-
-def _overdue(weight: float, count: int) -> float:
-    return weight / (count + 0.3)
+def _compiled_factors(domain: Domain, fields: set[str]) -> dict[str, list[Class]]:
+    """Those that choose a variant. Options that most cases leave off get an even chance, since variants are few."""
+    options = {field.name for field in domain.space.field_list if field.option}
+    chosen = {}
+    for name, classes in factors(domain).items():
+        reads = {field for each in classes for field in each.reads} - {"op"}
+        if reads & fields or name == "backward":
+            chosen[name] = [replace(each, weight=1) for each in classes] if reads <= options else classes
+    return chosen

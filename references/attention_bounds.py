@@ -27,6 +27,8 @@ SIGMAS = 4
 _U_TANH = 2.0**-11
 _U_HALF = 2.0**-11
 _SMALLEST_BLOCK = 16
+_LATE_FACTOR = 1024
+"""The largest scale or softcap by which a float32 sum is taken to be multiplied, once it may have been flushed."""
 
 
 @dataclass(frozen=True)
@@ -97,8 +99,13 @@ class ErrorModel:
             errors = errors * SIGMAS
         if name in ("dq", "dk", "dv") and self.power == 2:
             relative += 2 * self._gradient_sums(name)
-        floor = underflow(self.dtype) * (1 + self._allows("partials") * 3 + self._gradient_sums(name) / self.u * 2)
+        floor = self.floor(name)
         return (errors + relative * value.abs() + floor).nan_to_num(floor, torch.inf)
+
+    def floor(self, name: str) -> float:
+        """The error that underflow may leave in any element."""
+        rounded = underflow(self.dtype) * (1 + self._allows("partials") * 3 + self._gradient_sums(name) / self.u * 2)
+        return rounded + underflow(torch.float32) * _LATE_FACTOR * (name in ("dq", "dk"))
 
     def ds_underflows(self, scale: float, softcap: float) -> float:
         """In units of `underflow`. ds may be rounded before or after the scale; as a partial, also over the cap."""

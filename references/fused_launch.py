@@ -238,7 +238,7 @@ def _rates(options: Options, queries: int, keys: int) -> dict[str, float | list[
     for name, roundings in (("out", 3), ("dq", 4), ("dk", 4), ("dv", 2)):
         summed = _sum_error(queries * options.group if name in ("dk", "dv") else keys)
         stepped = [model._gradient_sums(name) for model in models]
-        floors = [t * (1 + 3 * partials + 2 * x / u) for x in stepped]
+        floors = [model.floor(name) for model in models]
         rates[name] = [
             *(u * (roundings if partials else 1) + summed + x for x in stepped),
             *(thrice * u, 2 * thrice * u + summed + 2 * stepped[1]),

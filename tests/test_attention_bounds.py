@@ -112,3 +112,13 @@ def test_a_score_gradient_that_is_rounded_over_the_softcap_lowers_the_grade_and_
     dk = ((ds * (scale / 30)).half().double().T @ q * 30).half()[None, :, None]
     strict, standard = (attention(**given, softcap=30.0, roundings=r, independent=True)["dk"] for r in ((), HARMLESS))
     assert strict.share(dk)[0] > 3 and standard.share(dk)[0] <= 1
+
+
+def test_a_gradient_may_be_flushed_to_zero_before_it_is_multiplied_by_the_softcap():
+    fields = {"batch": 4, "seqlen_k": 32, "heads": 6, "kv_heads": 6, "head_dim": 176, "backward": True, "alibi": True}
+    given = tensors(**fields, logits="peaked", values="sparse", seed=23)
+    given.pop("dlse")
+    expected = attention(**given, causal=True, softcap=50.0, roundings=HARMLESS, independent=True)["dk"]
+    flushed = expected.value.abs() / 50 < 2.0**-126
+    assert (flushed & (expected.value.abs() > 16 * 2.0**-126)).any()
+    assert expected.share(expected.value.masked_fill(flushed, 0).bfloat16())[0] <= 1

@@ -1,6 +1,7 @@
 import importlib
 import threading
 from collections import Counter
+from itertools import combinations
 from types import SimpleNamespace
 
 import pytest
@@ -145,3 +146,17 @@ def test_half_of_the_cases_step_out_of_a_known_failure():
     plan = Plan(backend, backend.domain(Settings()), Settings(), 0, [], known=[known])
     inside = [known.covers(plan.case(index)) for index in range(20)]
     assert any(inside[::2]) and not any(inside[1::2])
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_few_variants_turn_every_option_on_and_most_pairs_of_them(seed):
+    options = "window_left>=0", "softcap>0", "sinks", "alibi"
+    settings = Settings(specializes=(*options, "dtype", "causal", "heads", "kv_heads", "head_dim"), max_compiles=12)
+    backend = Backend(
+        "kernel", "attention", Declaration(), OPERATORS["attention"].keywords, "", "", (), "cpu", None, {}
+    )
+    plan = Plan(backend, backend.domain(settings), settings, seed, [])
+    cases = [plan.case(index) for index in range(len(plan.variants))]
+    on = [(case.window_left >= 0, case.softcap > 0, case.sinks, case.alibi) for case in cases]
+    assert all(2 <= sum(column) <= len(on) - 2 for column in zip(*on, strict=True))
+    assert sum(any(each[i] and each[j] for each in on) for i, j in combinations(range(4), 2)) >= 5

@@ -32,6 +32,9 @@ def main(control_fd: int, device: str) -> None:
     for name in _SLOW_IMPORTS:
         with contextlib.suppress(Exception):
             importlib.import_module(name)
+    if device != "cpu":
+        with contextlib.suppress(Exception):  # it hashes all of Triton, which would take each worker over a second
+            importlib.import_module("triton.runtime.cache").triton_key()
     from .serve import serve
 
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
