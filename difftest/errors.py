@@ -26,5 +26,16 @@ class Stopped(Exception):
 
 
 def one_line(error: BaseException) -> str:
-    text = " ".join(_COLOURS.sub("", str(error)).split())
+    text = " ".join(_COLOURS.sub("", _triton_complaint(error) or str(error)).split())
     return f"{type(error).__name__}: {text[:400]}" if text else type(error).__name__
+
+
+def _triton_complaint(error: BaseException | None) -> str:
+    """Triton's own text starts with a dozen lines of source, and leaves the reason to the innermost of its errors."""
+    found = ""
+    while error is not None and hasattr(error, "error_message"):
+        source, number = getattr(error, "src", None), getattr(getattr(error, "node", None), "lineno", 0)
+        if isinstance(source, str) and 0 < number <= len(lines := source.split("\n")):
+            found = f"{error.error_message or error.__cause__ or 'it failed'}, at `{lines[number - 1].strip()}`"
+        error = error.__cause__
+    return found

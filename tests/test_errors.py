@@ -1,0 +1,20 @@
+import ast
+
+import pytest
+
+from difftest.errors import one_line
+
+
+def test_a_triton_compile_error_gives_its_reason_and_its_line():
+    errors = pytest.importorskip("triton.compiler.errors")
+
+    def failing(line, reason):
+        source = "def kernel():\n" + "    padding = 0\n" * 40 + f"    {line}"
+        return errors.CompilationError(source, ast.parse(source).body[0].body[-1], reason)
+
+    outer = failing("acc = inner(p, v)", None)
+    assert one_line(outer) == "CompilationError: it failed, at `acc = inner(p, v)`"
+    outer.__cause__ = failing("acc = tl.dot(p, v)", None)
+    outer.__cause__.__cause__ = AssertionError("Both operands must be same dtype")
+    assert one_line(outer) == "CompilationError: Both operands must be same dtype, at `acc = tl.dot(p, v)`"
+    assert one_line(failing("x = y", "y is not defined")) == "CompilationError: y is not defined, at `x = y`"
