@@ -1,6 +1,6 @@
 """What verifying costs with the fused oracle, each figure beside its baseline from the same run.
 
-python benchmarks/oracle.py                      # on a GPU; or name some of: attention kda small timer
+python benchmarks/oracle.py                      # on a GPU; or name some of: attention kda small check timer
 python benchmarks/oracle.py --tune               # times other tiles for the forward kernels
 python benchmarks/oracle.py --tune dq dk --width 64
 python benchmarks/oracle.py --tiny               # on a CPU, to see the script work: its times mean nothing
@@ -33,6 +33,7 @@ from difftest.references.kda import recurrence
 from difftest.references.kda_bounds import CHUNK, Tokens
 from difftest.settings import Settings
 from difftest.strategies.case import Case
+from difftest.strategies.common import CPU_WORK
 from difftest.strategies.domain import complete
 from difftest.strategies.spaces import space_of
 from difftest.strategies.tensors import values
@@ -203,10 +204,10 @@ def delta_rule(size: Size) -> Iterator[Row]:
 
 
 def small_cases(size: Size) -> Iterator[Row]:
-    """A check's own cases, drawn beforehand; then a whole check. A first third lets the worker compile."""
-    settings = Settings(device=size.device, seed=0, jobs=1, cases=2 * size.cases)
+    """The cases of a check at the size that it has on a CPU, drawn beforehand. A first third warms the worker."""
+    settings = Settings(device=size.device)
     with Worker(BACKEND, settings) as worker:
-        plan = Plan(worker.start(), worker.domain, settings, 0, [])
+        plan = Plan(worker.start(), replace(worker.domain, work=CPU_WORK), settings, 0, [])
         cases, laps = [case for index in range(3 * size.cases) if (case := plan.case(index))], []
         for case in cases:
             started = time.perf_counter()
@@ -219,8 +220,11 @@ def small_cases(size: Size) -> Iterator[Row]:
     ):
         rate = sum(passed for _, passed, _ in chosen) / (sum(taken for *_, taken in chosen) or math.nan)
         yield Row(f"verified in one worker: {what}", rate, "a second", "at least 200", rate >= 200)
+
+
+def whole_check(size: Size) -> Iterator[Row]:
     with tempfile.TemporaryDirectory() as out:
-        [result] = check([BACKEND], replace(settings, out=Path(out)))
+        [result] = check([BACKEND], Settings(device=size.device, seed=0, jobs=1, cases=2 * size.cases, out=Path(out)))
     yield Row("a whole check on one worker, with start-up and drawing", result.passed / result.seconds, "a second")
 
 
@@ -273,7 +277,7 @@ def tune(size: Size, kernels: list[str], width: int) -> Iterator[Row]:
             yield Row(f"{name}={tile}", 1e3 * taken, "ms", "in use" * (tile == getattr(tiling, name)), same)
 
 
-PARTS = {"attention": attention, "kda": delta_rule, "small": small_cases, "timer": timer}
+PARTS = {"attention": attention, "kda": delta_rule, "small": small_cases, "check": whole_check, "timer": timer}
 
 
 def main() -> None:

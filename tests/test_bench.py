@@ -6,6 +6,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from random import Random
+from unittest.mock import Mock
 
 import pytest
 
@@ -15,6 +16,8 @@ from difftest.bench.select import select
 from difftest.bench.stats import median_interval
 from difftest.bench.suites import SUITES, Shape
 from difftest.errors import DomainError, Stopped, UsageError
+from difftest.known import Known
+from difftest.operators.attention import Attention
 from difftest.record import exit_status
 from difftest.settings import Settings
 from difftest.strategies.domain import complete
@@ -22,6 +25,9 @@ from difftest.strategies.spaces import space_of
 from difftest.targets import Target
 from difftest.worker.client import Worker
 from difftest.worker.lock import DeviceLock
+from difftest.worker.phases import Phases
+from difftest.worker.serve import describe
+from difftest.worker.trial import Examiner
 
 CHEATS = Path(__file__).parent / "data" / "cheats.py"
 
@@ -82,6 +88,31 @@ def test_a_failing_row_has_a_case_that_is_then_shrunk(measured):
     assert [(row.status, row.ms is None) for row in result.rows] == [("failed", True), ("passed", False)]
     assert result.rows[0].failure.case["seqlen_q"] == 128 and Path(result.rows[0].failure.case_file).exists()
     assert [(each.case["seqlen_q"], each.case["seqlen_k"]) for each in result.failures] == [(1, 101)]
+
+
+@pytest.mark.parametrize(
+    ("where", "timed"), [(None, False), (("keys!=normal", "betas!=low"), True), (("betas!=low",), False)]
+)
+def test_a_probe_steps_out_of_a_known_failure_only_if_the_shape_lies_outside_it(where, timed, tmp_path):
+    target, case = Target(f"{CHEATS}:wrong_on_alike_keys"), complete(space_of("kda"), {"seqlen": 20})
+    known = (Known(target.text, "alike keys", where),) if where else ()
+    settings = Settings(device="cpu", out=tmp_path, shrink_budget=0, known=known)
+    [result] = bench([target], settings, Request([Shape("own", "T20", case, {})], seconds=0.01), print).results
+    assert (result.rows[0].ms is not None) == timed == any("alike keys" in note for note in result.notes)
+
+
+def test_a_backward_shape_that_varies_is_judged_again_by_the_reference_it_had(monkeypatch):
+    target, settings = Target(f"{CHEATS}:varies"), Settings(op="attention", device="cpu", precision="strict")
+    function = target.load("cpu")
+    examiner = Examiner(function, describe(function, target, settings, "cpu"), settings, Phases(Mock()))
+    monkeypatch.setattr("difftest.worker.judge._ELEMENTS_AT_ONCE", 1)
+    case = shape(backward=True).case
+    assert examiner.examine(case, "hold", {}, {}).status == "passed"
+    monkeypatch.setattr(Attention, "reference", None)
+    function.gain = 1.5
+    examiner.examine(case, "lap", {}, {"seconds": 0.001})
+    monkeypatch.setattr("difftest.worker.trial.diagnose", None)
+    assert examiner.examine(case, "release", {}, {}).problems[0].tensor == "out"
 
 
 def test_shapes_that_do_not_fit_are_reported_and_the_run_goes_on(measured):
@@ -175,11 +206,12 @@ def test_judges_share_a_device_and_a_timer_has_it_alone(tmp_path, monkeypatch):
     assert can_take("a", True)
 
 
-def test_a_timer_does_not_wait_for_a_compile_and_the_compiler_stands_still(tmp_path, monkeypatch):
+@pytest.mark.parametrize("name", ["compiles_until_told", "compiles_unseen"])
+def test_a_timer_does_not_wait_for_a_compile_and_the_compiler_stands_still(name, tmp_path, monkeypatch):
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
     ticks, settings = tmp_path / "ticks", Settings(op="attention", device="cpu")
     monkeypatch.setenv("TICKS", str(ticks))
-    with Worker(Target(f"{CHEATS}:compiles_until_told"), settings) as worker, ThreadPoolExecutor() as pool:
+    with Worker(Target(f"{CHEATS}:{name}"), settings) as worker, ThreadPoolExecutor() as pool:
         worker.start()
         worker.device_id = "a"
         running = pool.submit(worker.run, shape().case)

@@ -77,7 +77,7 @@ def test_a_missing_device_or_backend_is_status_3(cli):
 def test_backends_says_what_can_run_and_why_the_rest_cannot(cli):
     rows = {line.split()[0]: line for line in cli("backends", "--device", "cpu").stdout.splitlines()}
     assert "ready" in rows["sdpa.math"] and "needs a GPU" in rows["sdpa.efficient"] and set(rows) == set(BUILT_IN)
-    assert "not run by this project" in rows["flashinfer.fa3.paged"] and "not run" not in rows["sdpa.cudnn"]
+    assert "not run by this project" in rows["aiter.decode"] and "not run" not in rows["sdpa.cudnn"]
 
 
 def test_help_lists_each_operators_fields():

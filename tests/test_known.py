@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from difftest import backends, casefile
+from difftest import casefile
 from difftest.config import built_in_known
 from difftest.known import Known
 from difftest.references import attention
@@ -65,7 +65,7 @@ def test_a_known_failure_covers_only_its_versions_and_its_symptom():
     assert not known.explains(case.replace(seqlen_k=128), Problem("mismatch", "", "dq", nonfinite=True))
 
 
-@pytest.mark.parametrize("name", [name for name, known in BUILT_IN.items() if known.kind != "crash"])
+@pytest.mark.parametrize("name", [name for name, known in BUILT_IN.items() if known.kind not in ("crash", "exit")])
 def test_cases_saved_on_a_gpu_give_the_same_bits_here(name):
     saved = casefile.load(Path(BUILT_IN[name].case))
     assert checksum(values(saved.cases()[-1])) == saved.checksum
@@ -76,12 +76,17 @@ SOUND |= {"attention_paged": "paged_flash", "mla_decode": "mla_exp2"}
 SOUND |= {"kda": "kda_recurrent", "kda_fused": "kda_fused_recurrent"}
 
 
-@pytest.mark.parametrize("op", sorted({backends.BUILT_IN[known.backend].op for known in BUILT_IN.values()}))
-def test_a_sound_kernel_passes_each_saved_case(op):
-    with Worker(Target(f"difftest.audit.catalog:{SOUND[op]}"), Settings(device="cpu")) as worker:
+def sound_for(known):
+    case = casefile.load(Path(known.case)).case
+    return "fp8_folded" if case["dtype"] == "float8_e4m3fn" else SOUND[case["op"]]
+
+
+@pytest.mark.parametrize("sound", sorted(set(map(sound_for, BUILT_IN.values()))))
+def test_a_sound_kernel_passes_each_saved_case(sound):
+    with Worker(Target(f"difftest.audit.catalog:{sound}"), Settings(device="cpu")) as worker:
         backend = worker.start()
         for name, known in BUILT_IN.items():
-            if backends.BUILT_IN[known.backend].op == op:
+            if sound_for(known) == sound:
                 cases = [fitted(case, backend) for case in casefile.load(Path(known.case)).cases()]
                 assert worker.run_saved(cases, 1, {}).status == "passed", name
 

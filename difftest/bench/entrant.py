@@ -20,6 +20,7 @@ from .suites import Shape
 
 _WHEN_TIMED = "right when first verified, and wrong while being timed: it reuses an answer, or leaves work unfinished"
 _STALE_INPUTS = "its set-up copies the inputs, so its timed calls could not each be given new ones"
+_GENTLER_PROBE = "it was timed after a needle probe with a low beta, since the usual one meets a known failure"
 
 
 class Entrant:
@@ -58,6 +59,8 @@ class Entrant:
                 result.largest_share[name] = max(share, result.largest_share.get(name, 0.0))
             if lap.cost and not lap.cost.fresh_inputs and _STALE_INPUTS not in result.notes:
                 result.notes.append(_STALE_INPUTS)
+            if lap.avoided and (note := f"{_GENTLER_PROBE}: {lap.avoided}") not in result.notes:
+                result.notes.append(note)
         elif row.status == "failed":
             self._failed(row, lap)
         return row

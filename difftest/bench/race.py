@@ -6,6 +6,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass, field
 from time import monotonic
 
+from ..known import Known
 from ..strategies.case import Case
 from ..strategies.limits import violated
 from ..verdict import NO_MEMORY, Cost, Verdict
@@ -32,6 +33,8 @@ class Lap:
     cost: Cost | None = None
     timed_calls_failed: bool = False
     verify_seconds: float = 0.0
+    avoided: str = ""
+    """A known failure that the first probe met, and a second kept clear of."""
 
 
 def race(
@@ -82,12 +85,15 @@ def _verified(worker: Worker, case: Case, options: dict[str, bool]) -> Lap:
         return Lap(case, Verdict("declined", reason=reason))
     probe = _probe(case, worker)
     lap = Lap(probe, worker.run(probe))
+    if way_out := _way_out(lap, case, worker):
+        gentler, known = way_out
+        lap = Lap(gentler, worker.run(gentler), avoided=known.reason)
     if lap.verdict.differentiable is False and not lap.verdict.problems:
         return Lap(case, Verdict("declined", reason="it has no backward pass"))
     if lap.verdict.status == "unchecked":
         lap.verdict = Verdict("unverified", reason=f"on the needle probe, {lap.verdict.reason}")
     if lap.verdict.status == "passed":
-        on_probe, lap = lap.verdict, Lap(case, worker.run(case, "hold", options=options))
+        on_probe, lap = lap.verdict, Lap(case, worker.run(case, "hold", options=options), avoided=lap.avoided)
         lap.cost = lap.verdict.cost
         lap.verdict.shares = {name: max(x, on_probe.shares.get(name, 0)) for name, x in lap.verdict.shares.items()}
     lap.verify_seconds = monotonic() - started
@@ -100,6 +106,19 @@ def _probe(case: Case, worker: Worker) -> Case:
         if name in case and worker.domain.allows(changed := case.replace(**{name: value})):
             case = changed
     return case
+
+
+def _way_out(lap: Lap, case: Case, worker: Worker) -> tuple[Case, Known] | None:
+    """Needle keys repeat, which is all that some known failures need. Weak writes keep the needles, and avoid those."""
+    if (
+        not lap.verdict.problems
+        or "betas" not in case
+        or not worker.domain.allows(gentler := lap.case.replace(betas="low"))
+    ):
+        return None
+    beside = [each for each in worker.known if not (each.covers(case) or each.covers(gentler))]
+    met = (each for each in beside if all(each.explains(lap.case, problem) for problem in lap.verdict.problems))
+    return next(((gentler, each) for each in met), None)
 
 
 def _time(running: list[tuple[Worker, Lap]], seconds: float, rounds: int) -> None:

@@ -3,6 +3,7 @@
 import atexit
 import contextlib
 import os
+import select
 import signal
 import socket
 import subprocess
@@ -31,6 +32,8 @@ _TICK = 0.1
 _JUDGING_TIMEOUT = 1800.0
 _UNSEEN_COMPILE_SECONDS = 60.0
 """For the first call of a kernel that is not declared to compile, and not seen to: more likely it hangs."""
+_SURELY_COMPILING_SECONDS = 1.0
+"""The first call of a declared variant is taken for a compile after this long, even if none is seen."""
 _INTERPRETER_PATIENCE = 15
 """Triton's interpreter takes tens of seconds over a loop of a few hundred tokens."""
 _MOST_STRETCH = 30
@@ -209,7 +212,8 @@ class Worker:
         try:
             with DeviceLock(None if job == "lap" else self.device_id, job == "time", self.stop) as lock:
                 request = case, job, dict(tuning or {}), dict(options or {})
-                verdict: Verdict = self._ask(request, limit, self.settings.compile_limit, lock)
+                compiles = bool(variant[1]) and variant not in self._warm
+                verdict: Verdict = self._ask(request, limit, self.settings.compile_limit, lock, compiles)
             self.printed = _tail(self._log, 10 * _LOG_TAIL)
         except _Lost as lost:
             verdict = lost.verdict
@@ -279,16 +283,26 @@ class Worker:
             return self.settings.compile_limit
         return max(_UNSEEN_COMPILE_SECONDS, 6 * self.settings.timeout)
 
-    def _ask(self, request: Any, kernel_limit: float, compile_limit: float, lock: DeviceLock | None = None) -> Any:
+    def _ask(
+        self,
+        request: Any,
+        kernel_limit: float,
+        compile_limit: float,
+        lock: DeviceLock | None = None,
+        compiles: bool = False,
+    ) -> Any:
         assert self._pipe
         limits = {"kernel": kernel_limit, "compiling": compile_limit, "judging": _JUDGING_TIMEOUT}
         self._spent = dict.fromkeys(limits, 0.0)
         phase, place, then = "judging", "", time.monotonic()
         returned = 0.0  # the seconds of the calls that have ended, since the kernel's limit is for each
+        ends = select.poll()
+        for end in (self._pipe, self._life):
+            ends.register(end, select.POLLIN)
         with contextlib.suppress(EOFError, OSError):
             self._pipe.send(request)
             while True:
-                ready = wait([self._pipe, self._life], _TICK)
+                ready = dict(ends.poll(1e3 * _TICK))
                 now = time.monotonic()
                 # A long gap means that this process was suspended, which is no fault of the kernel's.
                 self._spent[phase] += min(now - then, 10 * _TICK)
@@ -296,7 +310,7 @@ class Worker:
                 if self.stop.is_set():
                     self.close()
                     raise Stopped
-                if self._pipe in ready:
+                if self._pipe.fileno() in ready:
                     (kind, body), self._answered = self._pipe.recv(), True
                     if kind == "reply":
                         return body
@@ -307,7 +321,8 @@ class Worker:
                 if self._spent[phase] - returned * (phase == "kernel") > limits[phase]:
                     self.close()
                     raise _Lost(_timed_out(phase, place, limits[phase]))
-                if phase == "compiling" and lock and lock.keeps_a_timer_waiting():
+                unseen = compiles and phase == "kernel" and self._spent[phase] - returned > _SURELY_COMPILING_SECONDS
+                if (phase == "compiling" or unseen) and lock and lock.keeps_a_timer_waiting():
                     self._pause_for(lock)
                     then = time.monotonic()
         wait([self._life], 5)  # let it finish dying, so that its own status is the one reported

@@ -23,6 +23,8 @@ _LARGEST_SHARE = 1e30  # JSON has no infinity
 _ELEMENTS_AT_ONCE = 2**24
 _SEEDS_AT_SHAPE = 3  # a tiny shape has so few roundings that one probe can miss them
 
+References = dict[tuple[Heads, frozenset[str]], dict[str, Expected]]
+
 
 @dataclass
 class Observation:
@@ -34,7 +36,9 @@ class Observation:
     backend: Backend
     heads: Heads = field(default_factory=Heads)
     """Which of the case's heads the tensors hold."""
-    _expected: dict[frozenset[str], dict[str, Expected]] = field(default_factory=dict)
+    kept: References | None = None
+    """If given, it holds on to each part's references, for other results of the same call."""
+    _expected: References = field(default_factory=dict)
     _standings: dict[frozenset[str], dict[str, Standing]] = field(default_factory=dict)
 
     def parts(self) -> Iterator["Observation"]:
@@ -45,7 +49,7 @@ class Observation:
                 yield self
             else:
                 copies = [heads.results(operator, copy) for copy in self.copies]
-                yield Observation(self.case, heads.arguments(self.arguments), copies, self.backend, heads)
+                yield Observation(self.case, heads.arguments(self.arguments), copies, self.backend, heads, self.kept)
 
     def first_head(self, name: str) -> int:
         """The number that the first head here has in the whole result."""
@@ -53,10 +57,10 @@ class Observation:
         return self.heads.start * count // (self.heads.stop - self.heads.start)
 
     def expected(self, roundings: Collection[str]) -> dict[str, Expected]:
-        key = frozenset(roundings)
-        if key not in self._expected:
-            self._expected[key] = OPERATORS[self.case.op].reference(self.arguments, key, self.backend.declared)
-        return self._expected[key]
+        known, key = self._expected if self.kept is None else self.kept, (self.heads, frozenset(roundings))
+        if key not in known:
+            known[key] = OPERATORS[self.case.op].reference(self.arguments, key[1], self.backend.declared)
+        return known[key]
 
     def standings(self, roundings: Collection[str]) -> dict[str, Standing]:
         """Of each result's worst copy."""

@@ -26,6 +26,8 @@ from .trial import Examiner, out_of_memory
 from .triton_hooks import stand_in_driver
 
 _MOST_CACHED_BYTES = 3 * 2**30
+_SMALL_CASE_SECONDS = 0.01
+"""A case that ends sooner has not taken gigabytes from the driver, and asking about memory would slow it."""
 _SET_BY_NURSERY = ("TRITON_INTERPRET", "OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS")
 
 
@@ -55,11 +57,13 @@ def serve(pipe: Connection, device: str) -> None:
         if request == "sources":
             phases.reply(_sources())
             continue
+        started = time.monotonic()
         with fused.using(settings.oracle == "fused" and device != "cpu"):
             verdict = _examine(examiner, *request)
+        large = request[1] == "release" or (request[1] != "lap" and time.monotonic() - started > _SMALL_CASE_SECONDS)
         if verdict.status != "passed" and not verdict.fatal and (fault := _device_fault(device)):
             verdict = failed("crash", fault, fatal=True)
-        elif device != "cpu" and request[1] != "lap" and _reserved_bytes() > _MOST_CACHED_BYTES:
+        elif large and device != "cpu" and _reserved_bytes() > _MOST_CACHED_BYTES:
             torch.cuda.empty_cache()
         phases.reply(verdict)
 

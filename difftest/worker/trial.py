@@ -24,7 +24,7 @@ from ..verdict import Problem, Verdict, failed
 from .call import BrokenContract, Call, companions
 from .diagnosis import diagnose
 from .fresh import FreshMemory
-from .judge import Judge, Observation
+from .judge import Judge, Observation, References
 from .phases import Phases
 from .timing import NotCapturable, Stopwatch, Verified
 from .triton_hooks import TritonHooks
@@ -34,6 +34,7 @@ T = TypeVar("T")
 _FORWARD_ONLY = re.compile(r"requires? grad|automatic differentiation")
 _Outcome = tuple[Call, list[dict[str, Tensor]], list[Problem]]
 """The call, each copy of its results, and any problem seen on the way."""
+_KEPT_CPU_BYTES, _KEPT_GPU_SHARE = 2**28, 1 / 8
 _OURS = str(Path(__file__).parent)
 
 
@@ -54,6 +55,7 @@ class Examiner:
         self.fresh = FreshMemory(backend.device)
         self.triton = TritonHooks(settings.autotune and backend.device != "cpu")  # an interpreter has nothing to time
         self._held: Stopwatch | None = None
+        self._kept: References | None = None
 
     def examine(self, case: Case, job: str, tuning: Mapping[str, str], options: Mapping[str, Any]) -> Verdict:
         """`Worker.run` describes the jobs."""
@@ -70,6 +72,7 @@ class Examiner:
             verdict = ended.verdict
         finally:
             self.fresh.forget()
+            self._kept = self._kept if self._held else None
         verdict.interpreted, verdict.tuning = self.triton.interpreted, verdict.tuning or self.triton.chosen
         if job == "explain":
             verdict.checksum = checksum(values(case, self.home))
@@ -80,7 +83,9 @@ class Examiner:
         suspect = torch.stack(self._suspicions(call))
         differences = [flag for copy in copies[1:] for flag in _differences(copies[0], copy).values()]
         tuning = dict(self.triton.chosen)
-        observation = Observation(case, call.arguments(), copies, self.backend)
+        # Gradients that are summed by atomics differ in every timed call, and are then judged a second time.
+        self._kept = {} if job in ("time", "hold") and call.differentiable and self._room_for(copies[0]) else None
+        observation = Observation(case, call.arguments(), copies, self.backend, kept=self._kept)
         verdict = self.judge.verdict(observation, diagnose if job in ("explain", "hold") else None)
         verdict.tuning, verdict.differentiable = tuning, call.differentiable if case.backward else None
         # Judging has waited for the device, so reading the flags now does not.
@@ -116,8 +121,14 @@ class Examiner:
                 "too_fast", "its callable ignores new inputs, and ends sooner than this device could do the work"
             )
         if copies:
-            return self.judge.verdict(Observation(call.case, call.arguments(), copies, self.backend), diagnose)
+            observation = Observation(call.case, call.arguments(), copies, self.backend, kept=self._kept)
+            return self.judge.verdict(observation, diagnose)
         return watch.verified.verdict
+
+    def _room_for(self, results: Mapping[str, Tensor]) -> bool:
+        """Whether their float64 values and bounds would take only a small share of the free memory."""
+        room = _KEPT_CPU_BYTES if self.home == "cpu" else torch.cuda.mem_get_info()[0] * _KEPT_GPU_SHARE
+        return 16 * sum(x.numel() for x in results.values()) <= room
 
     # One method for each value of the field `calls`.
 

@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 
 import difftest
+from difftest.references.kda import recurrence
 
 
 def honest(q, k, v, causal=False):
@@ -81,14 +82,25 @@ def leaves_work_on_a_stream(q, k, v, streams=[]):  # noqa: B006
         return honest(q, k, v)
 
 
-def compiles_until_told(q, k, v):
-    def compile(path, deadline):
-        while not os.path.exists(f"{path}.done") and time.monotonic() < deadline:
-            with open(path, "a") as ticks:
-                ticks.write(".")
-            time.sleep(0.01)
+def _tick_until_told():
+    path, deadline = os.environ["TICKS"], time.monotonic() + 30
+    while not os.path.exists(f"{path}.done") and time.monotonic() < deadline:
+        with open(path, "a") as ticks:
+            ticks.write(".")
+        time.sleep(0.01)
 
-    compile(os.environ["TICKS"], time.monotonic() + 30)
+
+def compiles_until_told(q, k, v):
+    def compile():
+        _tick_until_told()
+
+    compile()
+    return honest(q, k, v)
+
+
+@difftest.backend(op="attention", specializes=["head_dim"])
+def compiles_unseen(q, k, v):
+    _tick_until_told()
     return honest(q, k, v)
 
 
@@ -99,8 +111,18 @@ def wrong_in_one_timed_call(q, k, v, calls=[]):  # noqa: B006
     return out
 
 
+def varies(q, k, v):
+    return honest(q, k, v) * getattr(varies, "gain", 1)
+
+
 def drops_a_key_of_long_rows(q, k, v):
     return honest(q, k[:, :-1], v[:, :-1]) if k.shape[1] > 100 else honest(q, k, v)
+
+
+@difftest.backend(op="kda")
+def wrong_on_alike_keys(q, k, v, g, beta):
+    out, _ = recurrence(q, k, v, g, beta)
+    return (out * (1 + ((k == 0).float().mean() > 0.5) * (beta.mean() > 0.2))).to(v.dtype)
 
 
 def runs_out_of_memory(q, k, v):
