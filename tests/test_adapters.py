@@ -13,13 +13,14 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from difftest.backends import BUILT_IN, tables
+from difftest.backends import BUILT_IN, fa4, tables
 from difftest.backends.support import declining, keywords_of, require_nvidia
 from difftest.errors import Unavailable
 from difftest.kernel_source import kernel_source
 from difftest.settings import Settings
 from difftest.signature import inspect_kernel
-from difftest.strategies.limits import parse
+from difftest.strategies.domain import complete
+from difftest.strategies.limits import parse, violated
 from difftest.targets import Target
 from difftest.worker.serve import describe
 
@@ -143,6 +144,16 @@ def test_the_wrong_architecture_is_named(monkeypatch):
         require_nvidia("cuda", 9, 9)
     with pytest.raises(Unavailable, match=r"capability 6\.x to 7\.x, and"):
         require_nvidia("cuda", 6, 7)
+
+
+@pytest.mark.parametrize(
+    ("pages", "page_size", "taken"), [("contiguous", 1024, True), ("ordered", 1024, False), ("ordered", 128, True)]
+)
+def test_fa4_needs_head_dims_of_16n_only_for_pages_that_are_not_a_tile(pages, page_size, taken):
+    kernel = fa4._declared("attention_decode", 9)(lambda q, k_cache, v_cache, cache_seqlens, block_table, **_: None)
+    backend = describe(kernel, Target("fa4.decode"), Settings(), "cpu")
+    case = complete(backend.space, {"head_dim": 56, "seqlen_k": (100,), "pages": pages, "page_size": page_size})
+    assert (violated(backend.space, backend.domain(Settings()).limits, case) is None) == taken
 
 
 def test_only_a_named_refusal_declines():

@@ -139,7 +139,9 @@ def _library(device: str) -> tuple[Any, int]:
 def _declared(op: str, major: int, where: Sequence[str] = (), specializes: Sequence[str] = ()) -> Kernel:
     cached = op in ("attention_decode", "attention_paged")
     if cached and major in (9, 10, 11):
-        other_loads = _NOT_A_TILE_ON_HOPPER if major == 9 else ("page_size!=128",)
+        other_loads: tuple[str, ...] = _NOT_A_TILE_ON_HOPPER if major == 9 else ("page_size!=128",)
+        if op == "attention_decode":  # a contiguous cache has no table, and so no pages
+            other_loads = tuple(f"{when} if pages!=contiguous" for when in other_loads)
         where = [*where, *(f"{width}%16==0 if {when}" for width in ("head_dim", "head_dim_v") for when in other_loads)]
     fp8 = major == 10 and not cached
     declare = backend(
