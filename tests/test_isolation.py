@@ -8,6 +8,7 @@ import sys
 import threading
 import time
 import traceback
+from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
@@ -16,6 +17,7 @@ from difftest.check import check
 from difftest.settings import Settings
 from difftest.targets import Target
 from difftest.worker import phases
+from difftest.worker.client import Worker
 
 
 def test_each_way_to_die_is_a_shrunk_failure_and_the_others_get_their_verdicts(kernel, tmp_path):
@@ -100,3 +102,11 @@ def test_stopping_a_run_leaves_no_process_and_ctrl_c_keeps_the_results(kernel, t
         [result] = json.loads((tmp_path / "run.json").read_text())["results"]
         assert (run.returncode, result["status"]) == (130, "interrupted") and result["passed"] > 0
         assert "Traceback" not in output
+
+
+def test_two_threads_may_close_a_worker_at_once(kernel):
+    worker = Worker(Target(kernel("plain")), Settings(op="attention", device="cpu"))
+    worker.start()
+    with ThreadPoolExecutor(2) as pool:
+        closings = [pool.submit(worker.close) for _ in range(2)]
+    assert sorted(each.result() is None for each in closings) == [False, True]

@@ -118,6 +118,7 @@ class Worker:
         self.printed = ""
         """The end of what the last call printed."""
         self._pipe: Connection | None = None
+        self._closing = threading.Lock()
         self._warm: set[object] = set()
         self._interpreted = False
         self._first_call_seconds: dict[object, float] = {}
@@ -253,17 +254,18 @@ class Worker:
 
     def close(self) -> int | None:
         """Ends the process and all that it started. Returns its exit status."""
-        if self._pipe is None:
-            return None
-        status = b""
-        with contextlib.suppress(OSError):
-            self._life.shutdown(socket.SHUT_WR)
-            self._life.settimeout(30 if self._answered else 0.2)  # a nursery that is still starting has no keeper yet
-            status = self._life.recv(16)
-        for resource in (self._pipe, self._life, self._log):
-            resource.close()
-        self._pipe, self.history, self._warm = None, [], set()
-        return int(status) if status else None
+        with self._closing:  # a second Ctrl-C brings the main thread here while this worker's own is still stopping
+            if self._pipe is None:
+                return None
+            status = b""
+            with contextlib.suppress(OSError):
+                self._life.shutdown(socket.SHUT_WR)
+                self._life.settimeout(30 if self._answered else 0.2)  # a nursery that is starting has no keeper yet
+                status = self._life.recv(16)
+            for resource in (self._pipe, self._life, self._log):
+                resource.close()
+            self._pipe, self.history, self._warm = None, [], set()
+            return int(status) if status else None
 
     def _compile_and_time(
         self, case: Case, tuning: Mapping[str, str] | None, options: Mapping[str, Any] | None
