@@ -4,9 +4,10 @@ import statistics
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from itertools import count
 from pathlib import Path
 from random import Random
-from unittest.mock import Mock
+from unittest.mock import MagicMock, Mock
 
 import pytest
 
@@ -23,6 +24,7 @@ from difftest.settings import Settings
 from difftest.strategies.domain import complete
 from difftest.strategies.spaces import space_of
 from difftest.targets import Target
+from difftest.worker import clocks
 from difftest.worker.client import Worker
 from difftest.worker.lock import DeviceLock
 from difftest.worker.phases import Phases
@@ -129,6 +131,23 @@ def test_a_run_that_verified_nothing_does_not_pass(measured):
 def test_a_mask_aligned_otherwise_is_another_computation(measured):
     [result] = measured("sdpa.math", [shape(causal=True, seqlen_q=8), shape(16, causal=True)]).results
     assert [row.status for row in result.rows] == ["declined", "passed"]
+
+
+def test_one_query_at_the_end_needs_no_causal_mask(measured):
+    shapes = [shape(n, seqlen_k=32, causal=True) for n in (1, 2)]
+    [result] = measured("converts_first", shapes).results
+    assert [row.status for row in result.rows] == ["passed", "declined"]
+
+
+@pytest.mark.parametrize(("host_ms", "idle_ms"), [(0.1, 0.5), (1, 1.5), (50, 4)])
+def test_the_device_idles_for_as_long_as_the_host_needs_to_queue_a_call(host_ms, idle_ms, monkeypatch):
+    torch = MagicMock()
+    monkeypatch.setattr(clocks, "torch", torch)
+    monkeypatch.setattr(clocks, "time", Mock(perf_counter=count(0, host_ms / 1e3).__next__))
+    clock = clocks.DeviceClock()
+    for _ in range(4):
+        clock.time(Mock(), Mock())
+    assert torch.cuda._sleep.call_args.args == (pytest.approx(idle_ms * 2e6),)
 
 
 def test_a_run_resumes_until_its_kernel_changes(measured, tmp_path):

@@ -72,6 +72,8 @@ def _verified(worker: Worker, case: Case, options: dict[str, bool]) -> Lap:
     if not hasattr(worker, "backend"):
         worker.start()
     backend, domain = worker.backend, worker.domain
+    if "causal" not in backend.keywords and case.get("seqlen_q") == 1 and case.alignment == "bottom_right":
+        case = case.replace(causal=False)  # the last query sees every key
     if "alignment" in case and case.alignment != backend.declared.causal_align:
         if case.seqlen_q != case.seqlen_k and (case.causal or case.window or case.alibi):
             return Lap(case, Verdict("declined", reason=f"it aligns its mask {backend.declared.causal_align}"))

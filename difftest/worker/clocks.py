@@ -1,6 +1,8 @@
 """How long a step takes on a device, and the fastest that the device can go."""
 
+import statistics
 import time
+from collections import deque
 from collections.abc import Callable
 from functools import cache
 
@@ -9,8 +11,10 @@ import torch
 Step = Callable[[], object]
 
 _L2_BYTES = 2**30 if torch.version.hip else 2**28  # several times the last level of cache
-_HEAD_START_CYCLES = 1_000_000
-"""About half a millisecond, in which the host queues a call, so that the device does not wait for its launch."""
+_CYCLES_PER_SECOND = 2e9
+_HEAD_START_SECONDS = (0.0005, 0.004)
+"""The least and the most that the device idles while the host queues a call, so that its launch is not timed."""
+_HEAD_START_MARGIN = 1.5
 
 
 class WallClock:
@@ -37,16 +41,21 @@ class DeviceClock:
     def __init__(self) -> None:
         self._cache = torch.empty(_L2_BYTES, dtype=torch.int8, device="cuda")
         self._events: list[tuple[torch.cuda.Event, torch.cuda.Event]] = []
+        self._queueing = deque([0.0], maxlen=3)
+        """The seconds that the host took over each of the last calls."""
 
     def time(self, before: Step, step: Step) -> None:
         """`before` runs late, so that work which starts early on another stream does not see what it did."""
         start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
-        torch.cuda._sleep(_HEAD_START_CYCLES)
+        (least, most), began = _HEAD_START_SECONDS, time.perf_counter()
+        head_start = min(max(_HEAD_START_MARGIN * statistics.median_low(self._queueing), least), most)
+        torch.cuda._sleep(round(head_start * _CYCLES_PER_SECOND))
         before()
         self._cache.zero_()
         start.record()
         step()
         end.record()
+        self._queueing.append(time.perf_counter() - began)
         self._events.append((start, end))
 
     def read(self) -> list[float]:
