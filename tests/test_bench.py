@@ -123,6 +123,18 @@ def test_shapes_that_do_not_fit_are_reported_and_the_run_goes_on(measured):
     assert result.status == "passed"
 
 
+def test_backends_that_all_ran_out_of_memory_together_are_each_tried_alone(measured):
+    assert [result.passed for result in measured("crowded_once crowded_once").results] == [1, 1]
+
+
+def test_resuming_tries_again_what_did_not_fit(measured, tmp_path, monkeypatch):
+    (others := tmp_path / "others").touch()
+    monkeypatch.setenv("OTHERS", str(others))
+    assert measured("crowded_by_others").results[0].rows[0].status == "too_large"
+    others.unlink()
+    assert measured("crowded_by_others", resume=True).results[0].rows[0].status == "passed"
+
+
 def test_a_run_that_verified_nothing_does_not_pass(measured):
     record = measured("only_wide_heads")
     assert exit_status(record.results) == 3 and "head_dim=128" in record.results[0].reason

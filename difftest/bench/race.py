@@ -60,7 +60,7 @@ def race(
 
     laps = heat(workers)
     # What did not fit beside the others' tensors may fit alone.
-    crowded = any(lap.rounds for lap in laps)
+    crowded = sum(lap.verdict.status != "declined" for lap in laps) > 1
     return [
         heat([worker])[0] if crowded and lap.verdict.reason == NO_MEMORY else lap
         for worker, lap in zip(workers, laps, strict=True)

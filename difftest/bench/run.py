@@ -114,7 +114,7 @@ class _Run:
             self.journal.write(last)
 
     def _resumed(self) -> list[Shape]:
-        """The shapes still to run. One that could not be judged is run again, on every backend."""
+        """The shapes still to run. One that could not be judged, or did not fit, is run again on every backend."""
         if not self.request.resume:
             if kept := self.journal.set_aside():
                 self.say(f"an unfinished run is kept as {kept}; --resume would have gone on from it")
@@ -124,7 +124,7 @@ class _Run:
         left = []
         for shape in self.shapes:
             found = {each: rows.get((each.result.backend, shape.suite, shape.name)) for each in self._takers(shape)}
-            done = {each: row for each, row in found.items() if row and row.status != "unverified"}
+            done = {each: row for each, row in found.items() if row and row.status not in ("unverified", "too_large")}
             left += [shape] * (len(done) < len(found))
             for each, row in done.items() if len(done) == len(found) else ():
                 each.add(row)

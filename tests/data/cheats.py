@@ -1,5 +1,6 @@
 """Kernels for benchmarks: honest ones, and ones that would be faster than they should."""
 
+import itertools
 import os
 import threading
 import time
@@ -123,6 +124,21 @@ def drops_a_key_of_long_rows(q, k, v):
 def wrong_on_alike_keys(q, k, v, g, beta):
     out, _ = recurrence(q, k, v, g, beta)
     return (out * (1 + ((k == 0).float().mean() > 0.5) * (beta.mean() > 0.2))).to(v.dtype)
+
+
+_calls = itertools.count()
+
+
+def crowded_once(q, k, v):
+    if next(_calls) == 0:
+        torch.empty(2**50)
+    return honest(q, k, v)
+
+
+def crowded_by_others(q, k, v):
+    if os.path.exists(os.environ["OTHERS"]):
+        torch.empty(2**50)
+    return honest(q, k, v)
 
 
 def runs_out_of_memory(q, k, v):
