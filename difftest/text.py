@@ -5,7 +5,6 @@ import textwrap
 from collections.abc import Iterator, Sequence
 
 from .record import Failure, Result
-from .strategies.case import Case
 from .strategies.domain import complete
 from .strategies.spaces import space_of
 from .verdict import KINDS
@@ -44,9 +43,7 @@ def printable(text: str) -> str:
 
 def describe(values: dict[str, object]) -> str:
     space = space_of(values["op"])
-    case: Case = complete(space, values)
-    hidden = {"alignment", "head_dim_v"} if case.head_dim_v == case.head_dim else {"alignment"}
-    return space.describe(case, hidden)
+    return space.describe(complete(space, values), {"alignment"})
 
 
 def failure_lines(result: Result, failure: Failure) -> Iterator[str]:

@@ -160,9 +160,9 @@ class Space:
     def describe(self, case: Case, hidden: Container[str] = ()) -> str:
         words = []
         for name in (*self.headline, *(name for name in self.fields if name not in self.headline)):
-            value = case[name]
+            value, implied = case[name], case["head_dim"] if name == "head_dim_v" else self.fields[name].plain
             if name == "dtype":
                 words.append(value)
-            elif name in self.headline or (value != self.fields[name].plain and name not in hidden):
+            elif name in self.headline or (value != implied and name not in hidden):
                 words.append(name if value is True else f"{name} {spell(value)}")
         return ", ".join(words)

@@ -3,6 +3,7 @@ import ast
 import pytest
 
 from difftest.errors import one_line
+from difftest.text import describe
 
 
 def test_a_triton_compile_error_gives_its_reason_and_its_line():
@@ -18,3 +19,9 @@ def test_a_triton_compile_error_gives_its_reason_and_its_line():
     outer.__cause__.__cause__ = AssertionError("Both operands must be same dtype")
     assert one_line(outer) == "CompilationError: Both operands must be same dtype, at `acc = tl.dot(p, v)`"
     assert one_line(failing("x = y", "y is not defined")) == "CompilationError: y is not defined, at `x = y`"
+
+
+@pytest.mark.parametrize(("head_dim", "head_dim_v"), [(16, 64), (64, 16), (16, 16), (64, 64)])
+def test_a_case_is_told_with_the_width_of_v_whenever_that_differs(head_dim, head_dim_v):
+    told = describe({"op": "attention", "head_dim": head_dim, "head_dim_v": head_dim_v})
+    assert (f"head_dim_v {head_dim_v}" in told) == (head_dim != head_dim_v)
