@@ -3,7 +3,7 @@ description: Says what a pull request broke in an attention or KDA kernel, and o
 
 inputs:
   targets:
-    description: The kernels, such as tests/adapter.py:flash, apart by spaces or lines.
+    description: The kernels, such as tests/adapter.py:flash, separated by spaces or newlines.
     required: true
   args:
     description: More flags for `difftest gate`. Quotes group words, and nothing is expanded.

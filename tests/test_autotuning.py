@@ -62,6 +62,11 @@ def test_the_configuration_is_one_that_the_kernel_allows(tile, length, autotune,
     assert tile(length, autotune, pinned) == expected
 
 
+def test_earlier_hooks_in_the_process_have_no_say(tile):
+    TritonHooks(autotune=False)
+    assert tile(128, True) == 32
+
+
 def test_a_kernel_of_which_no_configuration_fits_still_raises(tile):
     with pytest.raises(triton.OutOfResources):
         tile(2000, False, tiles=(1024, 512))

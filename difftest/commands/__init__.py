@@ -16,7 +16,7 @@ from ..record import Record, Result, exit_status
 from ..terminal import Terminal
 
 Device = Annotated[str | None, Option(metavar="cpu|cuda|cuda:N", help="Default: a GPU if there is one.")]
-Timeout = Annotated[float | None, Option(metavar="SECONDS", help="For one case. Default: 20.")]
+Timeout = Annotated[float | None, Option(metavar="SECONDS", help="For one pass of the kernel. Default: 20.")]
 CompileTimeout = Annotated[float | None, Option(metavar="SECONDS", help="For a variant's first call. Default: 600.")]
 Precision = Annotated[str | None, Option(metavar="standard|strict", help="Strict allows no narrow intermediate.")]
 Json = Annotated[Path | None, Option("--json", metavar="FILE", help="Write the run's record here.")]

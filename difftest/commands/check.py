@@ -43,7 +43,9 @@ def check(
     ] = None,
     op: Annotated[str | None, Option(metavar="NAME", help=f"One of {', '.join(SPACES)}.")] = None,
     device: Device = None,
-    dtype: Annotated[list[str] | None, Option(metavar="NAME", help="float16, bfloat16 or float32; repeatable.")] = None,
+    dtype: Annotated[
+        list[str] | None, Option(metavar="NAME", help="float16, bfloat16, float32 or fp8; repeatable.")
+    ] = None,
     where: Annotated[list[str] | None, Option(metavar="LIMIT", help="Narrow the cases; repeatable. See below.")] = None,
     mode: Annotated[str | None, Option(metavar="fwd|bwd|both", help="Default: both.")] = None,
     seed: Seed = None,

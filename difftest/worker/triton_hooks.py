@@ -49,7 +49,7 @@ class TritonHooks:
         executor.__call__ = watched
 
     def _watch_autotuner(self, autotuner: Any) -> None:
-        run = autotuner.Autotuner.run
+        run = getattr(autotuner.Autotuner.run, "unwatched", autotuner.Autotuner.run)  # the newest hooks alone apply
         unfit = [getattr(autotuner, name) for name in _UNFIT if hasattr(autotuner, name)]
 
         def watched(tuner: Any, *args: Any, **kwargs: Any) -> Any:
@@ -66,6 +66,7 @@ class TritonHooks:
                 if len(configs) > 1 and hasattr(tuner, "best_config"):
                     self.chosen[name] = str(tuner.best_config)
 
+        vars(watched)["unwatched"] = run
         autotuner.Autotuner.run = watched
 
     def _offers(self, tuner: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[list[Any]]:
