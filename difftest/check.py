@@ -33,7 +33,7 @@ Progress = Callable[[Result, str, float], None]
 C = TypeVar("C", bound="Check")
 
 _LOADING_AT_ONCE = 8
-"""Even a backend that turns out to be missing holds some GPU memory until it does."""
+"""Even a backend that turns out to be unusable may hold some GPU memory until it does."""
 _MOST_SAVED = 20
 _GIB_PER_WORKER = 5
 

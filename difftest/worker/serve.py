@@ -40,9 +40,7 @@ def serve(pipe: Connection, device: str) -> None:
     os.environ.update(environment)
     os.chdir(target.folder)
     try:
-        _select(device)
-        with phases.kernel():
-            function = target.load(device)
+        function = _loaded(target, device, phases)
         backend = describe(function, target, settings, device)
         examiner = Examiner(function, backend, settings, phases)
     except (UsageError, DomainError, Unavailable) as error:
@@ -93,17 +91,27 @@ def _sources() -> dict[str, str]:
     }
 
 
-def _select(device: str) -> None:
+def _loaded(target: Target, device: str, phases: Phases) -> Callable[..., Any]:
+    """Most built-in backends turn out to be missing. They are spared a GPU context, which is slow to make."""
+    index = torch.device(device).index or 0
     if device == "cpu":
         stand_in_driver()
-        return
-    index = torch.device(device).index or 0
-    if index >= torch.cuda.device_count():
+    elif index >= torch.cuda.device_count():
         raise Unavailable(
             f"there is no device {device}: torch {torch.__version__} sees {torch.cuda.device_count()} GPUs"
         )
+    elif index or not target.built_in:
+        _enter(device)
+    with phases.kernel():
+        function = target.load(device)
+    if device != "cpu":
+        _enter(device)
+    return function
+
+
+def _enter(device: str) -> None:
     try:
-        torch.cuda.set_device(index)
+        torch.cuda.set_device(torch.device(device).index or 0)
         torch.cuda.synchronize()
     except RuntimeError as error:
         raise Unavailable(f"{device} cannot be used: {str(error).splitlines()[0]}") from None
