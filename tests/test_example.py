@@ -1,8 +1,13 @@
 """The README's walk through the Triton example."""
 
+import sys
 from pathlib import Path
+from types import SimpleNamespace
 
+import numpy
 import pytest
+
+from difftest.worker.triton_hooks import prepare_interpreter
 
 pytest.importorskip("triton")
 
@@ -26,3 +31,18 @@ def test_one_changed_line_is_caught_and_shrunk(checked, tmp_path, monkeypatch):
 
 def test_a_kernel_may_ask_triton_for_its_device_without_a_gpu(checked):
     assert checked("asks_triton_for_its_device", cases=4).status == "passed"
+
+
+def test_an_interpreter_that_cannot_take_loop_bounds_is_mended(monkeypatch):
+    def as_in_triton_3_6(tensor, scope):
+        tensor.__index__ = lambda self: int(self.handle.data)
+
+    class Bound:
+        handle = SimpleNamespace(data=numpy.array([3]))
+
+    interpreter = SimpleNamespace(_patch_lang_tensor=as_in_triton_3_6)
+    monkeypatch.setitem(sys.modules, "triton.runtime.interpreter", interpreter)
+    monkeypatch.setitem(sys.modules, "triton", None)
+    prepare_interpreter()
+    interpreter._patch_lang_tensor(Bound, None)
+    assert list(range(Bound())) == [0, 1, 2]

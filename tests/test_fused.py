@@ -19,6 +19,7 @@ from difftest.strategies import noise
 from difftest.strategies.domain import complete
 from difftest.strategies.spaces import space_of
 from difftest.strategies.tensors import checksum, values
+from difftest.worker.triton_hooks import prepare_interpreter
 
 triton = pytest.importorskip("triton")
 
@@ -40,6 +41,8 @@ def run():
 def _start():
     torch.set_num_threads(1)
     fused.DEVICES.add("cpu")
+    if DEVICE.type == "cpu":
+        prepare_interpreter()
 
 
 def _tensors(queries, keys, heads=(2, 1), widths=(24, 16), dtype=torch.float16, backward=False, **sizes):

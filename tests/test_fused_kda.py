@@ -18,6 +18,7 @@ from difftest.strategies import kda_values
 from difftest.strategies.domain import complete
 from difftest.strategies.kda_values import BETAS, GATES, KEYS, VALUES
 from difftest.strategies.spaces import space_of
+from difftest.worker.triton_hooks import prepare_interpreter
 
 pytest.importorskip("triton")
 
@@ -167,4 +168,5 @@ def test_when_the_kernels_give_up_the_samples_are_still_there(call, monkeypatch)
 
 
 if __name__ == "__main__":
+    prepare_interpreter()
     interpreted()

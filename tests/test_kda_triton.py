@@ -12,6 +12,7 @@ from difftest.references import fused, kda_chunks
 from difftest.references.kda_bounds import Tokens
 from difftest.references.kda_chunks import EXACT, Pass
 from difftest.references.kda_errors import Dither
+from difftest.worker.triton_hooks import prepare_interpreter
 
 SHAPES = [  # lengths, chunk, K, V, the dtype that is rounded to, and whether the state is too
     ((40, 0, 70), 32, 24, 40, None, False),
@@ -38,7 +39,7 @@ def compare(device):
 
 
 def test_in_the_interpreter():
-    pytest.importorskip("triton", "3.7", reason="Triton 3.6's interpreter cannot run these loops with numpy 2.4")
+    pytest.importorskip("triton")
     subprocess.run([sys.executable, __file__], env=os.environ | {"TRITON_INTERPRET": "1"}, check=True)
 
 
@@ -60,4 +61,5 @@ def test_without_triton_the_plain_code_runs(monkeypatch):
 
 
 if __name__ == "__main__":
+    prepare_interpreter()
     compare("cpu")

@@ -23,7 +23,7 @@ from ..targets import Target
 from ..verdict import NO_MEMORY, Verdict, failed
 from .phases import Phases
 from .trial import Examiner, out_of_memory
-from .triton_hooks import stand_in_driver
+from .triton_hooks import prepare_interpreter
 
 _MOST_CACHED_BYTES = 3 * 2**30
 _SMALL_CASE_SECONDS = 0.01
@@ -95,7 +95,7 @@ def _loaded(target: Target, device: str, phases: Phases) -> Callable[..., Any]:
     """Most built-in backends turn out to be missing. They are spared a GPU context, which is slow to make."""
     index = torch.device(device).index or 0
     if device == "cpu":
-        stand_in_driver()
+        prepare_interpreter()
     elif index >= torch.cuda.device_count():
         raise Unavailable(
             f"there is no device {device}: torch {torch.__version__} sees {torch.cuda.device_count()} GPUs"

@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Mapping
 from contextlib import suppress
+from importlib import import_module
 from types import SimpleNamespace
 from typing import Any
 
@@ -13,7 +14,25 @@ _UNFIT = ("OutOfResources", "CompileTimeAssertionFailure", "PTXASError")
 """The errors for which the autotuner passes over a configuration."""
 
 
-def stand_in_driver() -> None:
+def prepare_interpreter() -> None:
+    """Lets kernels that are sound on a GPU run on a CPU."""
+    with suppress(ImportError):
+        _index_by_item(import_module("triton.runtime.interpreter"))
+    _stand_in_driver()
+
+
+def _index_by_item(interpreter: Any) -> None:
+    """Triton 3.6 takes a loop's bounds by a conversion that numpy 2.4 refuses."""
+    if patch := getattr(interpreter, "_patch_lang_tensor", None):
+
+        def patched(tensor: Any, *rest: Any) -> None:
+            patch(tensor, *rest)
+            tensor.__index__ = lambda self: int(self.handle.data.item())
+
+        interpreter._patch_lang_tensor = patched
+
+
+def _stand_in_driver() -> None:
     """Many kernels ask Triton's driver for their device on import, and without a GPU there is no driver."""
     if triton := sys.modules.get("triton"):
         target = triton.backends.compiler.GPUTarget("cpu", 0, 1)
