@@ -4,6 +4,7 @@ import pytest
 
 from difftest.errors import one_line
 from difftest.text import describe
+from difftest.worker.trial import out_of_memory
 
 
 def test_a_triton_compile_error_gives_its_reason_and_its_line():
@@ -25,3 +26,21 @@ def test_a_triton_compile_error_gives_its_reason_and_its_line():
 def test_a_case_is_told_with_the_width_of_v_whenever_that_differs(head_dim, head_dim_v):
     told = describe({"op": "attention", "head_dim": head_dim, "head_dim_v": head_dim_v})
     assert (f"head_dim_v {head_dim_v}" in told) == (head_dim != head_dim_v)
+
+
+@pytest.mark.parametrize(
+    ("message", "full"),
+    [
+        ("CUDA error: out of memory", True),
+        ("HIP error: out of memory", True),
+        ("Triton Error [CUDA]: out of memory", True),
+        ("CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`", True),
+        ("cuDNN error: CUDNN_STATUS_INTERNAL_ERROR_DEVICE_ALLOCATION_FAILED", True),
+        ("cuModuleLoadData failed with CUDA_ERROR_OUT_OF_MEMORY", True),
+        ("CUDA error: an illegal memory access was encountered", False),
+        ("CUDA error: too many resources requested for launch", False),
+        ("out of resource: shared memory, Required: 262144, Hardware limit: 232448", False),
+    ],
+)
+def test_a_full_gpu_is_no_fault_of_the_kernel_whichever_library_meets_it(message, full):
+    assert out_of_memory(RuntimeError(message)) == full

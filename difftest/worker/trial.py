@@ -32,6 +32,11 @@ from .triton_hooks import TritonHooks
 T = TypeVar("T")
 
 _FORWARD_ONLY = re.compile(r"requires? grad|automatic differentiation")
+_NO_MEMORY = re.compile(
+    r"can't allocate memory|(CUDA|HIP)\b.{0,40}out of memory|cudaErrorMemoryAllocation|CUDA_ERROR_OUT_OF_MEMORY"
+    r"|hipErrorOutOfMemory|_STATUS_\w*ALLOC(ATION)?_FAILED"
+)
+"""On a full GPU, loading a module or making a handle fails in the driver, where torch's allocator does not see it."""
 _Outcome = tuple[Call, list[dict[str, Tensor]], list[Problem]]
 """The call, each copy of its results, and any problem seen on the way."""
 _KEPT_CPU_BYTES, _KEPT_GPU_SHARE = 2**28, 1 / 8
@@ -273,7 +278,7 @@ class Examiner:
 
 
 def out_of_memory(error: BaseException) -> bool:
-    return isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in str(error)
+    return isinstance(error, torch.OutOfMemoryError | MemoryError) or bool(_NO_MEMORY.search(str(error)))
 
 
 def _raised(flags: Mapping[T, Tensor]) -> list[T]:
