@@ -14,6 +14,7 @@ POISONS = {"zeros": 0.0, "finite": 28672.0, "nan": math.nan}
 _WORDS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _GUARD_ROWS = 128  # a kernel that overruns does so by up to a tile
 _GUARD_RANGE = (256, 2**16)
+_COUNTED_AT_ONCE = 2**26
 
 
 def bits(tensor: Tensor) -> Tensor:
@@ -54,8 +55,15 @@ class Placed:
         """Whether anything in the buffer, outside the view, no longer holds poison."""
         word = bits(torch.tensor(self.poison, dtype=self.buffer.dtype)).item()
         inside = self.view[distinct(self.view)]
-        changed = sum((part != word).count_nonzero() for part in bits(self.buffer).split(2**28))
-        return (bits(inside) != word).count_nonzero() != changed
+        return _count_other_than(word, bits(inside)) != _count_other_than(word, bits(self.buffer))
+
+
+def _count_other_than(word: float, words: Tensor) -> Tensor:
+    """In parts, since a GPU counts through a copy in 64 bits."""
+    if words.numel() <= _COUNTED_AT_ONCE:
+        return (words != word).count_nonzero()
+    first, second = words.chunk(2, max(range(words.ndim), key=words.size))
+    return _count_other_than(word, first) + _count_other_than(word, second)
 
 
 def first_page(case: Case) -> int:

@@ -82,6 +82,17 @@ def test_every_gap_holds_poison_and_a_write_to_one_is_seen(layout):
     assert placed.gaps_written()
 
 
+@pytest.mark.parametrize("layout", ["contiguous", "padded", "head_major"])
+def test_a_large_tensors_gaps_are_counted_in_small_parts(layout, monkeypatch):
+    sizes, count = [], torch.Tensor.count_nonzero
+    monkeypatch.setattr("difftest.strategies.layouts._COUNTED_AT_ONCE", 100)
+    monkeypatch.setattr(torch.Tensor, "count_nonzero", lambda x: sizes.append(x.numel()) or count(x))
+    placed = place(torch.ones(1, 37, 3, 8).half(), layout, "zeros")
+    assert not placed.gaps_written()
+    placed.buffer[-1] = 1
+    assert placed.gaps_written() and max(sizes) <= 100
+
+
 def test_the_far_layout_reaches_past_32_bit_offsets():
     view = place(torch.ones(3, 5, 2, 8, device="meta").half(), "far", "zeros").view
     assert 2**31 < 2 * view.stride(0) < 2**31 + 1000
