@@ -237,7 +237,7 @@ def test_judges_share_a_device_and_a_timer_has_it_alone(tmp_path, monkeypatch):
     assert can_take("a", True)
 
 
-@pytest.mark.parametrize("name", ["compiles_until_told", "compiles_unseen"])
+@pytest.mark.parametrize("name", ["compiles_until_told", "compiles_unseen", "tunes_until_told"])
 def test_a_timer_does_not_wait_for_a_compile_and_the_compiler_stands_still(name, tmp_path, monkeypatch):
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
     ticks, settings = tmp_path / "ticks", Settings(op="attention", device="cpu")
@@ -249,6 +249,8 @@ def test_a_timer_does_not_wait_for_a_compile_and_the_compiler_stands_still(name,
         while not ticks.exists():
             time.sleep(0.01)
         with DeviceLock("a", True, worker.stop):
+            if name == "tunes_until_told":  # the kernels that it had queued have had time to end
+                assert time.time() - ticks.stat().st_mtime > 0.15
             time.sleep(0.3)
             before = ticks.stat().st_size
             time.sleep(0.2)

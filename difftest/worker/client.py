@@ -27,6 +27,7 @@ from ..targets import Target
 from ..verdict import KILLED, Verdict, failed
 from . import boot
 from .lock import DeviceLock
+from .phases import TUNING
 
 _TICK = 0.1
 _JUDGING_TIMEOUT = 1800.0
@@ -34,6 +35,8 @@ _UNSEEN_COMPILE_SECONDS = 60.0
 """For the first call of a kernel that is not declared to compile, and not seen to: more likely it hangs."""
 _SURELY_COMPILING_SECONDS = 1.0
 """The first call of a declared variant is taken for a compile after this long, even if none is seen."""
+_QUEUED_SECONDS = 0.3
+"""Stopping an autotuner does not stop the kernels that it has queued. Triton's queues 0.125 s of them at a time."""
 _INTERPRETER_PATIENCE = 15
 """Triton's interpreter takes tens of seconds over a loop of a few hundred tokens."""
 _MOST_STRETCH = 30
@@ -325,16 +328,17 @@ class Worker:
                     raise _Lost(_timed_out(phase, place, limits[phase]))
                 unseen = compiles and phase == "kernel" and self._spent[phase] - returned > _SURELY_COMPILING_SECONDS
                 if (phase == "compiling" or unseen) and lock and lock.keeps_a_timer_waiting():
-                    self._pause_for(lock)
+                    self._pause_for(lock, busy=unseen or place == TUNING)
                     then = time.monotonic()
         wait([self._life], 5)  # let it finish dying, so that its own status is the one reported
         self.printed = _tail(self._log)
         raise _Lost(_died(self.close(), phase, self.printed))
 
-    def _pause_for(self, lock: DeviceLock) -> None:
+    def _pause_for(self, lock: DeviceLock, busy: bool) -> None:
         """A compile can take minutes, and while a timer waits for it, every other worker waits for the timer."""
         self._life.sendall(bytes([signal.SIGSTOP]))
         try:
+            time.sleep(_QUEUED_SECONDS * busy)
             lock.give_way()
         finally:
             self._life.sendall(bytes([signal.SIGCONT]))

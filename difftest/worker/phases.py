@@ -10,12 +10,15 @@ from multiprocessing.connection import Connection
 from traceback import walk_stack
 from typing import Any
 
+TUNING = "tuning"
+"""The place of a compile that also runs kernels."""
+
 _COMPILING = frozenset(
-    {"compile", "_compile", "_do_compile", "compile_module_from_src", "_bench", "_find_and_load"}
-    | {"compile_fx", "compile_fx_inner", "benchmark_all_configs", "precompile", "_run_ninja_build", "run_ninja"}
-    | {"build_and_load"}
+    {"compile", "_compile", "_do_compile", "compile_module_from_src", "_find_and_load", "build_and_load"}
+    | {"compile_fx", "compile_fx_inner", "precompile", "_run_ninja_build", "run_ninja"}
 )
 """Functions in which Triton, torch.compile, extension builders and imports spend their time."""
+_TUNING = frozenset({"_bench", "benchmark_all_configs"})
 
 
 class Phases:
@@ -62,7 +65,8 @@ def _uncollected() -> Iterator[None]:
 @_uncollected()
 def _look() -> tuple[str, str]:
     tops = sys._current_frames()  # of all threads: backward passes on a GPU have their own
-    if any(frame.f_code.co_name in _COMPILING for top in tops.values() for frame, _ in walk_stack(top)):
-        return "compiling", ""
+    names = {frame.f_code.co_name for top in tops.values() for frame, _ in walk_stack(top)}
+    if names & (_COMPILING | _TUNING):
+        return "compiling", TUNING if names & _TUNING else ""
     main = tops[threading.main_thread().ident or 0]
     return "kernel", f"{main.f_code.co_filename.rpartition('/')[2]} line {main.f_lineno}"

@@ -91,6 +91,14 @@ def _tick_until_told():
         time.sleep(0.01)
 
 
+def tunes_until_told(q, k, v):
+    def _bench():
+        _tick_until_told()
+
+    _bench()
+    return honest(q, k, v)
+
+
 def compiles_until_told(q, k, v):
     def compile():
         _tick_until_told()
