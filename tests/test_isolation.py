@@ -8,10 +8,12 @@ import sys
 import threading
 import time
 import traceback
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
+import torch
 
 from difftest.check import check
 from difftest.settings import Settings
@@ -81,6 +83,21 @@ def test_no_finalizer_runs_while_a_kernels_stack_is_read():
         assert phases._look()[0] == "kernel" and "_look" not in finalized and gc.get_threshold() == thresholds
     finally:
         looked.set()
+
+
+def test_looking_at_a_kernels_stack_does_not_keep_its_tensors():
+    def kernel():
+        tensor = torch.ones(1)
+        sampler = threading.Thread(target=phases._look)
+        sampler.start()
+        sampler.join()
+        return weakref.ref(tensor)
+
+    gc.disable()
+    try:
+        assert kernel()() is None
+    finally:
+        gc.enable()
 
 
 @pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])

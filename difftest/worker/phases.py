@@ -66,7 +66,8 @@ def _uncollected() -> Iterator[None]:
 def _look() -> tuple[str, str]:
     tops = sys._current_frames()  # of all threads: backward passes on a GPU have their own
     names = {frame.f_code.co_name for top in tops.values() for frame, _ in walk_stack(top)}
+    main = tops[threading.main_thread().ident or 0]
+    tops.clear()  # it holds this very frame, and that cycle would keep every frame's tensors alive
     if names & (_COMPILING | _TUNING):
         return "compiling", TUNING if names & _TUNING else ""
-    main = tops[threading.main_thread().ident or 0]
     return "kernel", f"{main.f_code.co_filename.rpartition('/')[2]} line {main.f_lineno}"

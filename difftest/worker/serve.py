@@ -1,6 +1,7 @@
 """A worker's main loop: load one target, then answer for one case after another."""
 
 import faulthandler
+import gc
 import os
 import platform
 import sys
@@ -74,6 +75,7 @@ def _examine(examiner: Examiner, case: Case, job: str, tuning: dict[str, str], o
         except Exception as error:
             if not out_of_memory(error):
                 return Verdict("unverified", reason=f"the checker failed: {one_line(error)}")
+        gc.collect()  # the kernel's own objects may hold its tensors in a cycle
         torch.cuda.empty_cache()
         time.sleep(pause)
     return Verdict("unverified", reason=NO_MEMORY)
