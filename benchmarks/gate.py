@@ -146,7 +146,10 @@ def runs(parts: Sequence[str], options: argparse.Namespace) -> Iterator[Row]:
             for part in parts
             if part in sides
         ]
-        yield from (future.result() for future in as_completed(futures))
+        try:
+            yield from (future.result() for future in as_completed(futures))
+        finally:
+            pool.shutdown(cancel_futures=True)
 
 
 def row(part: str, record: GateRecord, seconds: float) -> Row:

@@ -2,13 +2,16 @@
 
 Both runs get the same seed and cases, no time budget, and empty compile caches. Arguments after `--` go to pytest:
 
-    python benchmarks/xdist.py --cases 400 --judge-on-cpu -- -k "sdpa or flex"
+    python benchmarks/xdist.py --cases 400 --set autotune=false -- -k "not flex"
+
+With autotuning, each item of FLA's chunked kernels takes minutes.
 """
 
 import argparse
 import json
 import os
 import re
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -21,10 +24,21 @@ CACHES = ("TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "TILELANG_CACHE_DIR", "
 COUNTS = ("cases", "passed", "failed", "known", "declined", "unchecked", "unverified")
 
 
-def measure(workers: str, words: list[str]) -> dict[str, Any]:
+def measure(workers: str, words: list[str], settings: list[str]) -> dict[str, Any]:
     with tempfile.TemporaryDirectory() as folder:
         caches = {name: os.path.join(folder, name) for name in (*CACHES, "CUDA_CACHE_PATH")}
-        command = [sys.executable, "-m", "pytest", str(TESTS), "-p", "no:cacheprovider", "-n", workers, *words]
+        Path(folder, "pyproject.toml").write_text("\n".join(["[tool.difftest]", *settings]))
+        command = [
+            sys.executable,
+            "-m",
+            "pytest",
+            shutil.copy(TESTS, folder),
+            "-p",
+            "no:cacheprovider",
+            "-n",
+            workers,
+            *words,
+        ]
         started = time.monotonic()
         run = subprocess.run(
             [*command, "--difftest-json=run.json"], cwd=folder, env=os.environ | caches, capture_output=True, text=True
@@ -63,14 +77,14 @@ def main() -> int:
     parser.add_argument("--cases", type=int, default=1500, help="for each backend")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--workers", default="auto", help="for the faster run")
-    parser.add_argument("--judge-on-cpu", action="store_true", help="in both runs")
+    parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE", help="a line of [tool.difftest]")
     parser.add_argument("--json", type=Path, help="write the measurements here")
     parser.add_argument("pytest", nargs="*")
     given = parser.parse_args()
     words = [f"--difftest-cases={given.cases}", f"--difftest-seed={given.seed}", *given.pytest]
-    words += ["--difftest-judge-on-cpu"] * given.judge_on_cpu
 
-    many, one = measure(given.workers, words), measure("1", words)  # so that a cold disk counts against the many
+    many = measure(given.workers, words, given.set)  # first, so that a cold disk counts against it
+    one = measure("1", words, given.set)
     speedup = one["seconds"] / many["seconds"]
     names = sorted({*one["findings"], *many["findings"]})
     differing = [name for name in names if one["findings"].get(name) != many["findings"].get(name)]
