@@ -164,6 +164,7 @@ def _space(op: str, ragged: bool) -> Space:
         together=(("seqlen_q", "seqlen_k"), ("heads", "kv_heads"), ("head_dim", "head_dim_v")),
         headline=("dtype", "batch", "seqlen_q", "seqlen_k", "heads", "kv_heads", "head_dim"),
         probe={"seqlen_q": 40, "seqlen_k": 40, "heads": 2, "kv_heads": 2},
+        needles={"logits": "needle", "poison": "finite"},
         realistic=tuple(
             {"seqlen_q": 2048, "seqlen_k": 2048, "batch": 4, "heads": 16, "kv_heads": 16, "head_dim": 128}
             | {"head_dim_v": 128, "dtype": "bfloat16", "causal": True, "backward": backward}

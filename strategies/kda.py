@@ -83,6 +83,8 @@ KDA = Space(
     together=(("heads", "v_heads"), ("head_dim", "head_dim_v")),
     headline=("dtype", "batch", "seqlen", "heads", "v_heads", "head_dim", "head_dim_v"),
     probe={"seqlen": 80},
+    needles={"keys": "needle", "gates": "slow", "poison": "finite"},
+    gentler={"betas": "low"},  # needle keys repeat, which matters little where writes are weak
     realistic=tuple(
         {"seqlen": 2048, "batch": 2, "heads": 16, "v_heads": 16, "head_dim": 128, "head_dim_v": 128}
         | {"dtype": "bfloat16", "backward": backward}

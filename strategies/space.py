@@ -132,6 +132,10 @@ class Space:
     """A small, unremarkable shape."""
     realistic: tuple[Mapping[str, Any], ...] = ()
     """Shapes that fill a GPU, for timing."""
+    needles: Mapping[str, Any] = field(default_factory=dict)
+    """Values under which one wrong key shows at any size, or one token lost from a state."""
+    gentler: Mapping[str, Any] = field(default_factory=dict)
+    """Values that keep the needles, and avoid the faults that needles alone bring on."""
 
     @cached_property
     def fields(self) -> dict[str, Field]:

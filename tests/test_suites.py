@@ -6,6 +6,8 @@ import pytest
 
 from difftest.backends import BUILT_IN
 from difftest.bench.suites import SUITES
+from difftest.operators import OPERATORS
+from difftest.strategies.spaces import space_of
 
 COUNTS = {"prefill": 88, "models": 114, "kda": 6, "mla": 12, "fa4": 72, "tritonbench": 16}
 
@@ -65,3 +67,10 @@ def test_shapes_and_reports_need_no_torch():
     subprocess.run(
         [sys.executable, "-P", "-c", f"import sys, {modules}; assert 'torch' not in sys.modules"], check=True
     )
+
+
+@pytest.mark.parametrize("op", OPERATORS)
+def test_every_operator_has_needles_for_its_benchmarks(op):
+    space = space_of(op)
+    assert "needle" in space.needles.values()
+    assert all(space.fields[name].legal(value) for name, value in {**space.needles, **space.gentler}.items())

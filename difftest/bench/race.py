@@ -103,20 +103,17 @@ def _verified(worker: Worker, case: Case, options: dict[str, bool]) -> Lap:
 
 
 def _probe(case: Case, worker: Worker) -> Case:
-    """The same shape, with values under which one wrong key shows, or one token lost from a state."""
-    for name, value in (("logits", "needle"), ("keys", "needle"), ("gates", "slow"), ("poison", "finite")):
-        if name in case and worker.domain.allows(changed := case.replace(**{name: value})):
+    """The same shape, with as many of its operator's needles as the backend takes."""
+    for name, value in worker.backend.space.needles.items():
+        if worker.domain.allows(changed := case.replace(**{name: value})):
             case = changed
     return case
 
 
 def _way_out(lap: Lap, case: Case, worker: Worker) -> tuple[Case, Known] | None:
-    """Needle keys repeat, which is all that some known failures need. Weak writes keep the needles, and avoid those."""
-    if (
-        not lap.verdict.problems
-        or "betas" not in case
-        or not worker.domain.allows(gentler := lap.case.replace(betas="low"))
-    ):
+    """A gentler probe, if the first met a known failure that neither it nor the shape itself would."""
+    gentler = lap.case.replace(**worker.backend.space.gentler)
+    if not lap.verdict.problems or gentler == lap.case or not worker.domain.allows(gentler):
         return None
     beside = [each for each in worker.known if not (each.covers(case) or each.covers(gentler))]
     met = (each for each in beside if all(each.explains(lap.case, problem) for problem in lap.verdict.problems))
