@@ -264,14 +264,25 @@ def _ways(limit: Limit) -> tuple[Limit, ...]:
 @lru_cache(maxsize=16384)
 def _supported(limit: Limit, peers: tuple[Limit, ...], pools: tuple[Pool, ...]) -> tuple[Pool, ...]:
     """From the pool of each field that the limit reads, the values that meet it together with some of the others."""
-    if limit.sign == "==" and isinstance(limit.right, tuple) and not (limit.modulus or limit.left.derived):
-        return (tuple(value for value in pools[0] if value in limit.right),)
-    if limit.comparison and not peers:
-        return _compared(limit.sign, *pools)
-    named = (dict(zip(limit.reads, row, strict=True)) for row in product(*pools))
-    good = [tuple(row.values()) for row in named if limit.holds(row) and all(peer.holds(row) for peer in peers)]
-    kept = [{row[index] for row in good} for index in range(len(pools))]
-    return tuple(tuple(value for value in pool if value in keep) for pool, keep in zip(pools, kept, strict=True))
+    if isinstance(limit.right, tuple) and not (limit.modulus or limit.left.derived):
+        if limit.sign in ("==", "!="):
+            return (tuple(value for value in pools[0] if (value in limit.right) == (limit.sign == "==")),)
+        return (tuple(value for value in pools[0] if SIGNS[limit.sign](value, limit.right[0])),)
+    if limit.comparison:
+        pools = _compared(limit.sign, *pools)
+        if not peers:
+            return pools
+
+    def meets(row: tuple[Any, ...]) -> bool:
+        named = dict(zip(limit.reads, row, strict=True))
+        return limit.holds(named) and all(peer.holds(named) for peer in peers)
+
+    # One row is enough for each value, and a value found to have none need not be tried as a partner.
+    left = list(pools)
+    for index, pool in enumerate(pools):
+        before, after = left[:index], left[index + 1 :]
+        left[index] = tuple(value for value in pool if any(map(meets, product(*before, [value], *after))))
+    return tuple(left)
 
 
 def _compared(sign: str, first: Pool, second: Pool) -> tuple[Pool, Pool]:

@@ -1,10 +1,12 @@
+from itertools import product
+
 import pytest
 from hypothesis import find, given, settings
 from hypothesis import strategies as st
 
 from difftest.strategies import cases
 from difftest.strategies.attention import DENSE
-from difftest.strategies.domain import complete, domain
+from difftest.strategies.domain import Domain, complete, domain
 from difftest.strategies.limits import parse
 from difftest.strategies.space import DomainError
 from difftest.strategies.spaces import SPACES
@@ -51,6 +53,32 @@ def test_limits_narrow_what_is_drawn(op, where, holds, data):
     case = data.draw(cases(op, where=where))
     assert holds(case)
     assert complete(SPACES[op], case) == case
+
+
+@pytest.mark.parametrize(
+    "texts",
+    [
+        ["seqlen_k!=3,4"],
+        ["seqlen_k<=5"],
+        ["seqlen_k%4==1"],
+        ["seqlen_q<seqlen_k"],
+        ["seqlen_k%seqlen_q>0"],
+        ["seqlen_k%seqlen_q==0", "seqlen_k!=seqlen_q"],
+        ["seqlen_k%seqlen_q==1", "seqlen_k<=seqlen_q"],
+        ["heads%kv_heads==0", "group>2"],
+        ["group_rows>12"],
+    ],
+)
+@settings(max_examples=25)
+@given(data=st.data())
+def test_narrowing_keeps_just_the_values_that_some_case_has(texts, data):
+    limits = parse(DENSE, texts)
+    pools = {name: tuple(sorted(data.draw(st.sets(st.integers(1, 12), min_size=1)))) for name in limits[0].reads}
+    rows = [dict(zip(pools, row, strict=True)) for row in product(*pools.values())]
+    good = [row for row in rows if all(limit.holds(row) for limit in limits)]
+    narrowed = Domain(DENSE, pools, (), 1.0).narrowed(limits)
+    expected = {name: tuple(sorted({row[name] for row in good})) for name in pools} if good else None
+    assert (narrowed and narrowed.pools) == expected
 
 
 @pytest.mark.parametrize(
