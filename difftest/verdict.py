@@ -76,6 +76,22 @@ class Heat:
     shares: list[list[float]]
 
 
+RIGHT, WRONG, FAR_OUT = range(3)
+FAR = 16
+"""So many bounds are beyond any luck of rounding."""
+
+
+@dataclass(frozen=True)
+class Rows:
+    """Which rows of a wrong result are wrong. A row is the channels of one token and head, or one element of `lse`."""
+
+    first_head: int
+    sizes: tuple[tuple[str, int], ...]
+    """The name and length of each axis that tells rows apart."""
+    grades: bytes
+    """RIGHT, WRONG or FAR_OUT for each, with the last axis running fastest."""
+
+
 @dataclass
 class Verdict:
     status: Literal["passed", "failed", "declined", "unchecked", "unverified"]
@@ -84,6 +100,7 @@ class Verdict:
     reason: str = ""
     shares: dict[str, float] = field(default_factory=dict)
     """For each result that was checked, its largest error as a share of its bound."""
+    rows: dict[str, Rows] = field(default_factory=dict)
     roundings: tuple[str, ...] = ()
     differentiable: bool | None = None
     interpreted: bool = False

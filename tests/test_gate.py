@@ -200,6 +200,26 @@ def test_an_old_bug_in_one_result_of_every_case_hides_nothing_in_another(repo, c
     assert status == 1 and result["failures"][0]["tensors"][0] == "out"
 
 
+NAN_WHERE_EMPTY = "out = out.masked_fill(hidden.all(-1)[:, None, None], torch.nan)"
+LEAKS_WHERE_SOME_ARE_EMPTY = "if causal and q.shape[1] > k.shape[1]: v = v.roll(1, -1)"
+MORE_QUERIES = "--where=seqlen_q>seqlen_k", "--cases=8"
+
+
+@pytest.mark.parametrize("still", [NAN_WHERE_EMPTY, ""], ids=["kept", "mended"])
+def test_an_old_bug_in_some_rows_hides_nothing_in_the_others(changed, still):
+    old, new = kernel(after=NAN_WHERE_EMPTY), kernel(LEAKS_WHERE_SOME_ARE_EMPTY, after=still)
+    status, result, _ = changed(old, new, *ONE, *MORE_QUERIES)
+    [failure] = result["failures"]
+    assert status == 1 and "but not in 4 rows of `out` that now are" in failure["patterns"][0]
+
+
+def test_an_old_race_that_spoils_other_rows_in_every_call_is_not_new(changed):
+    old = kernel(after="if causal: out[:, torch.randperm(q.shape[1], generator=LUCK)[:4]] = torch.nan")
+    old, new = (f"{old}LUCK = torch.Generator().manual_seed({seed})" for seed in (1, 2))
+    status, result, change = changed(old, new, *QUICK, "--cases=10", "--where=seqlen_q=9", "--where=heads=2")
+    assert (status, result["failures"]) == (0, []) and change["old_cases"]
+
+
 RACE = "attend.calls = getattr(attend, 'calls', PHASE) + 1; v = v if attend.calls % 5 else -v"
 
 

@@ -4,6 +4,7 @@ import os
 import re
 import subprocess
 from pathlib import Path
+from random import Random
 
 import pytest
 
@@ -11,8 +12,9 @@ from difftest.gate.adapter import only_forwards
 from difftest.gate.contrast import beyond
 from difftest.gate.outcome import Change, Gate, GateRecord
 from difftest.gate.render import markdown
+from difftest.gate.rows import spread
 from difftest.record import Result
-from difftest.verdict import Problem, Verdict, failed
+from difftest.verdict import FAR, FAR_OUT, RIGHT, WRONG, Problem, Rows, Verdict, failed
 
 ROOT = Path(__file__).parents[1]
 
@@ -40,6 +42,27 @@ def judged(**shares):
 )
 def test_what_is_new(head, base, margin, new):
     assert [problem.tensor for problem in beyond(head, base, margin, erratic=False)] == new
+
+
+def by_rows(shares):
+    verdict = judged(lse=1e30)
+    grades = bytes(RIGHT if share <= 1 else WRONG if share <= FAR else FAR_OUT for share in shares)
+    verdict.rows = {"lse": Rows(4, (("head", 2), ("query", len(shares) // 2)), grades)}
+    return verdict
+
+
+def test_rows_that_were_right_and_are_far_out_are_new_unless_errors_are_erratic():
+    head, base = by_rows([99, 0, 0, 0, 0, 0, 99, 99, 99, 99]), by_rows([99] + [0] * 9)
+    assert beyond(head, base, 1, erratic=False) and not beyond(head, base, 1, erratic=True)
+    assert spread(head, base, "lse").endswith("not in 4 rows of `lse` that now are; the first is head 5, query 1")
+
+
+@pytest.mark.parametrize("size", [3, 10, 30, 100, 1000])
+def test_errors_of_random_size_are_not_new_for_falling_in_other_rows(size):
+    chance = Random(size)
+    for count in [2, 4, 8, 16, 32, 64, 256, 1024] * 40:
+        head, base = (by_rows([abs(chance.gauss(0, size)) for _ in range(count)]) for _ in range(2))
+        assert not spread(head, base, "lse")
 
 
 @pytest.mark.parametrize(

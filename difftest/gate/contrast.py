@@ -5,13 +5,13 @@ from dataclasses import dataclass, field
 
 from ..loaded import Backend
 from ..strategies.case import Case
-from ..verdict import Problem, Verdict
+from ..verdict import FAR, Problem, Verdict
+from .rows import spread
 
 LOST = "lost"
 """The kind of failure for something that the base did and the head does not."""
 
 _DEATHS = {"crash", "hang", "exit"}
-_FAR_WORSE = 16
 
 
 @dataclass
@@ -31,8 +31,8 @@ def beyond(mine: Verdict, other: Verdict, margin: float, erratic: bool) -> list[
     """The problems of one side that the other does not have.
 
     Each result is compared on its own, so that an old fault in one does not hide a new fault in another. Where the
-    other side passes, an error must be `margin` times its error. Where it fails too, the error must be far worse;
-    unless errors are `erratic`, and their size says nothing.
+    other side passes, an error must be `margin` times its error. Where it fails too, the error must be far worse or
+    lie in other rows; unless errors are `erratic`, and their size and place say nothing.
     """
     theirs = {(problem.kind, problem.tensor) for problem in other.problems}
 
@@ -43,7 +43,9 @@ def beyond(mine: Verdict, other: Verdict, margin: float, erratic: bool) -> list[
         if problem.kind != "mismatch":
             return alike
         share, their_share = mine.shares.get(problem.tensor, math.inf), other.shares.get(problem.tensor, 0.0)
-        return (erratic or share <= _FAR_WORSE * their_share) if alike else share <= margin * their_share
+        if not alike:
+            return share <= margin * their_share
+        return erratic or (share <= FAR * their_share and not spread(mine, other, problem.tensor))
 
     return [problem for problem in mine.problems if not shared(problem)]
 

@@ -18,6 +18,7 @@ from ..verdict import Problem, Verdict
 from ..worker.client import Worker
 from .contrast import Contrast, beyond, loss
 from .origins import Origins
+from .rows import moved, spread
 
 CLEAR_MARGIN = 2.0
 _NEAR_MISS = 4
@@ -126,10 +127,13 @@ class Pair(Worker):
         self.close()
         with self:
             attempts = 3 if dear else _STREAK if steady else MAX_ATTEMPTS
-            if self.shared.beyond(verdict, self.base.run_saved([*before, theirs], attempts, verdict.tuning)):
-                return False
-            self.shared.erratic = True
             on_head, on_base = partial(self.head.run, case, "check"), partial(self.base.run, theirs, "check")
+            first = self.base.run_saved([*before, theirs], attempts, verdict.tuning)
+            if new := self.shared.beyond(verdict, first):
+                by_rows = all(spread(verdict, first, problem.tensor) for problem in new)
+                if not (by_rows and any(moved(first, on_base(verdict.tuning)) for _ in range(min(attempts, _STREAK)))):
+                    return False
+            self.shared.erratic = True
             return bool(finding.before) or not self._stands_out(verdict, on_head, on_base)
 
     def _mirror(self) -> None:
@@ -178,6 +182,7 @@ class Pair(Worker):
             return Contrast("unverified", reason=f"the head fails a case, and on the base {base.reason}")
         new = self.shared.beyond(head, base)
         contrast.old = [problem for problem in head.problems if problem not in new]
+        contrast.patterns = [*filter(None, (spread(head, base, problem.tensor) for problem in new)), *head.patterns]
         if not head.problems and head.status != "unverified":
             contrast.mended = self.shared.beyond(base, head)
         if not new and (problem := loss(case, head, base, self.head.backend, self.shared.base)):

@@ -17,7 +17,7 @@ from ..references.expected import Standing
 from ..references.fused_standings import standings
 from ..settings import Settings
 from ..strategies.case import Case
-from ..verdict import Problem, Verdict
+from ..verdict import FAR, FAR_OUT, RIGHT, WRONG, Problem, Rows, Verdict
 
 _LARGEST_SHARE = 1e30  # JSON has no infinity
 _ELEMENTS_AT_ONCE = 2**24
@@ -82,6 +82,14 @@ class Observation:
             (copy[name] for copy in self.copies), key=lambda found: self.expected(roundings)[name].share(found)[0]
         )
 
+    def rows(self, name: str, granted: Collection[str], loosest: Collection[str]) -> Rows:
+        found, axes = self.worst_copy(name, granted), OPERATORS[self.case.op].axes(name)
+        shares = [self.expected(roundings)[name].shares(found) for roundings in (granted, loosest)]
+        tight, loose = (x.amax(-1) if axes[-1].endswith(("channel", "key")) else x for x in shares)
+        grades = torch.where(tight <= 1, RIGHT, torch.where(loose > FAR, FAR_OUT, WRONG))
+        sizes = tuple(zip(axes, grades.shape, strict=False))
+        return Rows(self.first_head(name), sizes, bytes(grades.flatten().tolist()))
+
 
 class Judge:
     def __init__(self, backend: Backend, settings: Settings, observe: Callable[[Case], Observation | None]) -> None:
@@ -115,8 +123,8 @@ class Judge:
             roundings = self._widened(seen, roundings)
             shares = seen.shares(roundings)
         problems = [self._problem(seen, name, roundings) for name, share in shares.items() if share > 1]
-        loosest = roundings | self.operator.possible(dtype)
-        if problems and self.settings.precision == "standard" and not seen.passes(loosest):
+        loosest = roundings | self.operator.possible(dtype) if self.settings.precision == "standard" else roundings
+        if problems and not seen.passes(loosest):
             # The same fault may have spoilt the probes, so what a sound kernel's roundings would explain is not blamed.
             problems = [
                 replace(each, nonfinite=self._problem(seen, each.tensor, loosest).nonfinite)
@@ -126,6 +134,7 @@ class Judge:
         verdict = Verdict(
             "failed" if problems else "passed", problems, shares=shares, roundings=tuple(sorted(roundings))
         )
+        verdict.rows = {each.tensor: seen.rows(each.tensor, roundings, loosest) for each in problems}
         if not problems:  # a result counts as checked only where zeros would not have passed
             verdict.shares = {name: share for name, share in shares.items() if seen.standings(roundings)[name].telling}
             if "out" not in verdict.shares:

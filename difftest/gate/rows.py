@@ -1,0 +1,40 @@
+"""Compares two sides row by row in a result that both get wrong, where the worst error alone tells nothing."""
+
+from collections import Counter
+
+from ..verdict import FAR_OUT, RIGHT, WRONG, Verdict
+
+_BY_LUCK = 3
+
+
+def spread(mine: Verdict, other: Verdict, name: str) -> str:
+    """Says where one side is far out and the other is right; or nothing, if luck could explain that.
+
+    An error of random size leaves some rows right, but about 15 times as many that are wrong and not far out.
+    """
+    pairs = _pairs(mine, other, name)
+    counts = Counter(pairs)
+    lost, near = counts[FAR_OUT, RIGHT], sum(count for (_, grade), count in counts.items() if grade == WRONG)
+    if lost <= near + _BY_LUCK:
+        return ""
+    rows, rest = mine.rows[name], pairs.index((FAR_OUT, RIGHT))
+    place: list[str] = []
+    for axis, size in reversed(rows.sizes):
+        rest, index = divmod(rest, size)
+        place.insert(0, f"{axis} {index + rows.first_head * (axis == 'head')}")
+    return (
+        f"the base is wrong here too, but not in {lost} rows of `{name}` that now are; the first is {', '.join(place)}"
+    )
+
+
+def moved(first: Verdict, again: Verdict) -> bool:
+    """Whether two calls of one side went wrong in different rows, as in a race."""
+    flips = {(FAR_OUT, RIGHT), (RIGHT, FAR_OUT)}
+    return first.rows.keys() != again.rows.keys() or any(flips & {*_pairs(first, again, name)} for name in first.rows)
+
+
+def _pairs(mine: Verdict, other: Verdict, name: str) -> list[tuple[int, int]]:
+    own, theirs = mine.rows.get(name), other.rows.get(name)
+    if not (own and theirs) or (own.first_head, own.sizes) != (theirs.first_head, theirs.sizes):
+        return []
+    return list(zip(own.grades, theirs.grades, strict=True))
