@@ -13,12 +13,12 @@ from markdown_it import MarkdownIt
 from msgspec.structs import replace
 from typer.testing import CliRunner
 
-from difftest.bench.shapes import from_flags
+from difftest.bench.shapes import from_file, from_flags
 from difftest.bench.suites import SUITES
 from difftest.cli import app
 from difftest.errors import UsageError
 from difftest.record import Failure, KnownOutcome, Record, Result, Row
-from difftest.report import features, plots, terminal
+from difftest.report import features, plots, speed, terminal
 from difftest.report.junit import junit
 from difftest.report.load import load
 from difftest.report.markdown import code, escape, markdown, table
@@ -171,6 +171,74 @@ def test_a_suite_is_summed_up_over_the_shapes_that_passed():
     assert lines[-3] == "backend timed failed mean speed-up median min max"
     assert lines[-1] == "mine 3 of 4 1 3.00× 2.00× 1.00× 6.00×"
     assert "| `mine` | 3 of 4 | 1 | 300% | 200% | 100% | 600% |" in markdown(benchmark("kda", "fla.chunk_fused"))
+
+
+def race(**times):
+    """One run of one shape. The first backend is the baseline."""
+    shape, (baseline, base) = SUITES["tritonbench"].shapes()[0], next(iter(times.items()))
+    rows = {name: row(shape, ms, baseline=baseline, speedup=base / ms) for name, ms in times.items()}
+    return Record(results=[result(name, rows=[each]) for name, each in rows.items()])
+
+
+def test_each_baseline_has_a_table_of_its_own():
+    record = merged([race(math=4.0, flash=2.0), race(good=9.0, flash=3.0)])
+    assert merged([record]).results == record.results
+    first, second = speed.tables(record.results)
+    assert [(line[0], line[3]) for line in first.summary()[1]] == [("math (baseline)", "1.00×"), ("flash", "2.00×")]
+    assert [(line[0], line[3]) for line in second.summary()[1]] == [("flash", "3.00×"), ("good (baseline)", "1.00×")]
+    for form in ("terminal", "markdown", "html", "junit"):
+        written = FORMS[form](record)
+        assert "against math" in written and "against good" in written and "in its run" not in written
+    lines = csv.DictReader(io.StringIO(sheet(record, "tritonbench")), delimiter=";")
+    assert [(line["baseline"], line["flash-speedup"]) for line in lines] == [("math", "2.0"), ("good", "3.0")]
+
+
+def test_a_failure_stands_against_every_baseline():
+    failed = Record(results=[result("flash", rows=[row(SUITES["tritonbench"].shapes()[0], failure=failure())])])
+    tables = speed.tables(merged([race(math=4.0, flash=2.0), failed, race(good=9.0, flash=3.0)]).results)
+    assert [each.lines[0][each.backends.index("flash")].status for each in tables] == ["failed", "failed"]
+
+
+def test_a_speed_up_from_another_run_than_the_baselines_time_shows_its_own():
+    record = merged([race(base=4.0, old=2.0), race(base=9.0, new=3.0)])
+    assert markdown(record).count("in its run") == 1 and "2.00× · baseline 4.00 ms in its run" in markdown(record)
+    assert all("in its" in FORMS[form](record) for form in ("terminal", "html", "tritonbench"))
+    other = race(base=9.0, new=3.0)
+    other.results[0].version = "2"
+    text = markdown(merged([race(base=4.0, old=2.0), other]))
+    assert text.count("(baseline)") == 2 and "3.00× · baseline 9.00 ms in its run" in text
+
+
+@pytest.mark.parametrize("name", ["prefill", "mla", "kda", "tritonbench"])
+def test_merging_keeps_the_speed_ups_that_were_measured(name):
+    runs = load(H100 / f"{name}.jsonl")
+    measured = {(each.backend, r.name, r.ms, r.speedup) for run in runs for each in run.results for r in each.rows}
+    [suite] = speed.tables(merged(runs).results)
+    for line in suite.lines:
+        base = line[suite.backends.index(suite.baseline)]
+        for backend, own in zip(suite.backends, line, strict=True):
+            assert (backend, own.name, own.ms, own.speedup) in measured
+            assert not own.ms or own.speedup == pytest.approx((suite.other_run.value(own) or base.ms) / own.ms, 1e-4)
+
+
+@pytest.mark.parametrize(
+    ("form", "held", "others"),
+    [
+        (
+            "aiter",
+            ["seqlen=64,kv_heads=2", "seqlen=64,batch=2,function=bwd_varlen", "seqlen=99,function=fwd_kvcache"],
+            ["seqlen=30+70+5", "seqlen=2x64", "seqlen=99,page_size=16", "seqlen=9+7,function=fwd_kvcache"],
+        ),
+        ("tritonbench", ["seqlen_q=8,seqlen_k=64,causal,fp16,backward"], ["seqlen=64,heads=2,kv_heads=1"]),
+    ],
+)
+def test_a_form_holds_just_the_rows_that_read_back_the_same(tmp_path, form, held, others):
+    settings = ("scale=0.5", "softcap=30", "sliding_window=8", "return_lse", "logits=peaked")
+    others = [*others, *(f"seqlen=64,{each}" for each in settings)]
+    shapes = [shape for text in (*held, *others) for shape in from_flags([text])]
+    (tmp_path / "a.csv").write_text(text := sheet(Record(results=[result(rows=[row(s, 1.0) for s in shapes])]), form))
+    assert [shape.case for shape in from_file(tmp_path / "a.csv")] == [shape.case for shape in shapes[: len(held)]]
+    assert f"# {len(others)} rows that this form cannot hold" in text
 
 
 def test_the_published_share_of_fla_stands_beside_ours_on_an_h100_alone():

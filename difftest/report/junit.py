@@ -7,6 +7,7 @@ from xml.etree.ElementTree import Element, SubElement, indent, tostring
 from .. import text
 from ..record import Record, Result, Row
 from . import outline, speed
+from .merge import grouped, shape_of
 
 _COUNTED = {"tests": "testcase", "failures": "failure", "errors": "error", "skipped": "skipped"}
 _NOT_XML = re.compile("[\ud800-\udfff\ufffe\uffff]")
@@ -38,17 +39,17 @@ def _tests(name: str, result: Result) -> Iterator[Element]:
     why = "; ".join(filter(None, (symptoms, result.reason)))
     message = result.status + f": {why}" * bool(why)
     yield _test(name, result.op or "load", tag, message, "\n".join(text.lines(result)), result.seconds)
-    for row in result.rows:
-        yield _shape(name, result, row)
+    for rows in grouped(result.rows, shape_of).values():
+        yield from (_shape(name, result, row, one_of_several=len(rows) > 1) for row in rows)
 
 
-def _shape(name: str, result: Result, row: Row) -> Element:
+def _shape(name: str, result: Result, row: Row, one_of_several: bool) -> Element:
     tag = "failure" if row.failure else "" if row.status == "passed" else "skipped"  # a known failure is skipped
     if row.failure:
         body = outline.failure_text(outline.Found(result, row.failure, ""))
     else:
         body = f"{speed.MS.text(row)} {speed.spread(row)}".strip()
-    title = f"{row.suite} {row.name} {row.case['dtype']}"
+    title = f"{row.suite} {row.name} {row.case['dtype']}" + f" against {row.baseline}" * one_of_several
     return _test(name, title, tag, speed.outcome(row), body, row.verify_seconds)
 
 

@@ -83,10 +83,11 @@ def _gaps(records: Sequence[Record]) -> Iterator[str]:
 
 
 def _joined(parts: Sequence[Result]) -> Result:
+    shapes = grouped((row for part in parts for row in part.rows), shape_of)
     whole = replace(
         parts[0],
         failures=_distinct([failure for part in parts for failure in part.failures]),
-        rows=[_worst(rows) for rows in grouped((row for part in parts for row in part.rows), shape_of).values()],
+        rows=[row for rows in shapes.values() for row in _standing(rows)],
     )
     if len(parts) > 1:
         _add_up(whole, parts)
@@ -134,6 +135,14 @@ def _known(outcomes: Sequence[KnownOutcome]) -> KnownOutcome:
         avoided=sum(each.avoided for each in outcomes),
         still_fails=max((each.still_fails for each in outcomes if each.still_fails is not None), default=None),
     )
+
+
+def _standing(rows: Sequence[Row]) -> list[Row]:
+    """Of one shape's rows on one backend. Comparisons with different baselines do not replace each other."""
+    worst = _worst(rows)
+    if worst.status == "failed" or not worst.baseline:
+        return [worst]
+    return [_worst(same) for baseline, same in grouped(rows, lambda row: row.baseline).items() if baseline]
 
 
 def _worst(rows: Sequence[Row]) -> Row:

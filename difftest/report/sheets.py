@@ -3,10 +3,12 @@
 import csv
 import io
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
-from ..errors import UsageError
+from ..bench.shape_case import case_of
+from ..bench.suites import ragged
+from ..errors import DomainError, UsageError
 from ..record import Record, Result, Row
 from ..strategies.limits import SPELLINGS
 from ..strategies.space import spell
@@ -22,11 +24,17 @@ MEASURED = (
 _AITER = "model BATCH HQ HK N_CTX_Q N_CTX_K D_HEAD D_HEAD_V causal function dtype impl fused TFLOPS"
 _AITER_SUFFIXES = {"attention": "", "attention_varlen": "_varlen", "attention_decode": "_kvcache"}
 _SHORT_DTYPES = {long: short for short, long in reversed(SPELLINGS.items())}
-_EXTRAS = ("window", "softcap", "sinks", "alibi", "bias")
+_AITER_FIELDS = ("batch", "heads", "kv_heads", "seqlen_q", "seqlen_k", "head_dim", "head_dim_v", "causal")
+_AITER_SHORTFALL = 20
+_TRITONBENCH_FIELDS = ("batch", "heads", "seqlen_q", "seqlen_k", "head_dim")
+_TRITONBENCH_USUAL = {"causal": False, "backward": False, "dtype": "bfloat16"}
+"""TritonBench writes a file for each of these settings. Here they share one, and so need columns."""
 _FORMULA = re.compile(r'(?:^|(?<=[,;]))(?="*[-=+@])')
 """Where a spreadsheet would start to run a cell, whichever delimiter it is set up for."""
 
 Lines = list[Sequence[Any]]
+Fields = dict[str, Any]
+"""What a form's columns say of a case."""
 
 
 def sheet(record: Record, form: str = "difftest") -> str:
@@ -91,67 +99,94 @@ def _telling(case: Mapping[str, Any]) -> list[str]:
 
 
 def _aiter(record: Record) -> Lines:
-    def fits(case: Mapping[str, Any]) -> bool:
-        return case["op"] in _AITER_SUFFIXES and _is_plain(case)
-
-    def line(backend: str, row: Row) -> list[Any]:
-        case = row.case
-        lengths = [row.labels.get(name) or _longest(case[name]) for name in ("seqlen_q", "seqlen_k")]
-        sizes = case["batch"], case["heads"], case["kv_heads"], *lengths, case["head_dim"], case["head_dim_v"]
-        function = ("bwd" if case.get("backward") else "fwd") + _AITER_SUFFIXES[case["op"]]
+    def line(backend: str, row: Row, fields: Fields) -> list[Any]:
+        *sizes, causal = (fields[name] for name in _AITER_FIELDS)
         rate = speed.outcome(row) if row.ms is None else tflops(row, "exact")
-        dtype = _SHORT_DTYPES.get(case["dtype"], case["dtype"])
-        return [row.labels.get("model"), *sizes, str(case["causal"]), function, dtype, backend, "False", rate]
+        dtype = _SHORT_DTYPES.get(fields["dtype"], fields["dtype"])
+        return [row.labels.get("model"), *sizes, str(causal), fields["function"], dtype, backend, "False", rate]
 
-    columns, left_out = _fitting(record, fits, "aiter's", "dense, ragged or decoding attention")
-    return [_AITER.split(), *(line(backend, row) for backend, rows in columns.items() for row in rows), *left_out]
+    what = "dense attention, ragged batches with aiter's lengths, or decoding without pages"
+    columns, left_out = _fitting(record, _aiter_fields, "aiter's", what)
+    return [_AITER.split(), *(line(backend, *each) for backend, rows in columns.items() for each in rows), *left_out]
+
+
+def _aiter_fields(row: Row) -> Fields:
+    case = row.case
+    if case["op"] not in _AITER_SUFFIXES:
+        return {}
+    fields = {name: case[name] for name in (*_AITER_FIELDS, "dtype")}
+    fields |= {name: _aiter_length(row, name) for name in space_of(case["op"]).lengths}
+    return fields | {"function": ("bwd" if case.get("backward") else "fwd") + _AITER_SUFFIXES[case["op"]]}
+
+
+def _aiter_length(row: Row, name: str) -> int:
+    """The one number that stands for a batch's lengths. Those of a ragged batch are drawn a little below it."""
+    lengths = list(row.case[name])
+    longest: int = max(lengths)
+    if row.case["op"] != "attention_varlen":
+        return longest
+    labelled = [label for key in (name, "seqlen") if isinstance(label := row.labels.get(key), int)]
+    tried = (*labelled, *range(longest, longest + _AITER_SHORTFALL + 1))
+    return next((length for length in tried if ragged(name[-1], len(lengths), length) == lengths), longest)
 
 
 def _tritonbench(record: Record) -> Lines:
-    def fits(case: Mapping[str, Any]) -> bool:
-        even = case["op"] == "attention" and case["heads"] == case["kv_heads"]
-        return even and case["head_dim"] == case["head_dim_v"] and _is_plain(case)
-
     def cells(row: Row | None) -> list[Any]:
         if row is None or row.ms is None:
             return [speed.outcome(row), None, None, 0 if row and row.status == "failed" else None]
         return [row.ms, tflops(row, "tritonbench"), row.speedup, 1]
 
-    columns, left_out = _fitting(record, fits, "TritonBench's", "dense attention with as many KV heads as heads")
-    # TritonBench writes a file for each of these settings. Here they share one, and so need columns.
-    usual = {"causal": False, "backward": False, "dtype": "bfloat16"}
-    extras = [name for name in usual if any(row.case[name] != usual[name] for rows in columns.values() for row in rows)]
+    what = "dense attention with as many KV heads as heads"
+    columns, left_out = _fitting(record, _tritonbench_fields, "TritonBench's", what)
+    every = [(backend, row) for backend, rows in columns.items() for row, _ in rows]
+    extras = [name for name, usual in _TRITONBENCH_USUAL.items() if any(row.case[name] != usual for _, row in every)]
+    several = len({row.baseline for _, row in every} - {""}) > 1
     shapes: dict[tuple[Any, ...], dict[str, Row]] = {}
-    for backend, rows in columns.items():
-        for row in rows:
-            size = tuple(row.case[name] for name in ("batch", "heads", "seqlen_q", "seqlen_k", "head_dim"))
-            shapes.setdefault((row.suite, row.name, str(size), *(row.case[name] for name in extras)), {})[backend] = row
+    for backend, row in every:
+        size = tuple(row.case[name] for name in _TRITONBENCH_FIELDS)
+        key = row.suite, row.name, str(size), *(row.case[name] for name in extras), *[row.baseline] * several
+        shapes.setdefault(key, {})[backend] = row
     titles = [f"{backend}-{metric}" for backend in columns for metric in ("latency", "tflops", "speedup", "accuracy")]
-    lines: Lines = [["(Batch, Heads, SeqLen, SeqLen_KV, Dhead)", *titles, *extras]]
+    lines: Lines = [["(Batch, Heads, SeqLen, SeqLen_KV, Dhead)", *titles, *extras, *["baseline"] * several]]
     for (_, _, label, *settings), found in shapes.items():
         lines.append([label, *(cell for backend in columns for cell in cells(found.get(backend))), *settings])
+    if any(table.other_run.value(row) for table in speed.tables(record.results) for row in table.rows):
+        lines.append(["# a speed-up is against the baseline's latency in its own run, which may not be the one here"])
     return lines + left_out
 
 
+def _tritonbench_fields(row: Row) -> Fields:
+    names = (*_TRITONBENCH_FIELDS, *_TRITONBENCH_USUAL) if row.case["op"] == "attention" else ()
+    return {name: row.case[name] for name in names}
+
+
 def _fitting(
-    record: Record, fits: Callable[[Mapping[str, Any]], bool], whose: str, what: str
-) -> tuple[dict[str, list[Row]], Lines]:
+    record: Record, fields_of: Callable[[Row], Fields], whose: str, what: str
+) -> tuple[dict[str, list[tuple[Row, Fields]]], Lines]:
     """Each backend's rows that a form can hold, and a line that owns up to the rest."""
-    kept = [(result, rows) for result in record.results if (rows := [row for row in result.rows if fits(row.case)])]
+
+    def held(result: Result) -> list[tuple[Row, Fields]]:
+        return [(row, fields) for row in result.rows if _reads_back(fields := fields_of(row), row.case)]
+
+    kept = [(result, rows) for result in record.results if (rows := held(result))]
     if not kept:
-        raise UsageError(f"{whose} CSV holds benchmark rows of {what}, with no window or bias, and this run has none.")
+        raise UsageError(
+            f"{whose} CSV holds benchmark rows of {what}, with no setting that it lacks a column for,"
+            " and this run has none. The form `difftest` holds every row."
+        )
     others = sum(len(result.rows) for result in record.results) - sum(len(rows) for _, rows in kept)
     columns = dict(zip(outline.names([result for result, _ in kept]), (rows for _, rows in kept), strict=True))
     return columns, [[f"# {outline.counted(others, 'row')} that this form cannot hold left out"]] * bool(others)
 
 
-def _is_plain(case: Mapping[str, Any]) -> bool:
-    fields = space_of(case["op"]).fields
-    return all(case[name] == fields[name].plain for name in _EXTRAS if name in fields)
-
-
-def _longest(lengths: int | Iterable[int]) -> int:
-    return lengths if isinstance(lengths, int) else max(lengths)
+def _reads_back(fields: Fields, case: Mapping[str, Any]) -> bool:
+    """The seed does not bear on a time, and the mask's alignment is each backend's own."""
+    try:
+        again = case_of(fields, None)
+    except DomainError:
+        return False
+    names = case.keys() - {"seed", "alignment"}
+    return again.op == case["op"] and all(again[name] == case[name] for name in names)
 
 
 def _cell(value: Any) -> Any:

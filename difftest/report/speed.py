@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from math import isclose
 from statistics import fmean, median
 from typing import NamedTuple
 
@@ -55,20 +56,21 @@ class Table:
     backends: list[str]
     lines: list[list[Row | None]]
     """For each shape, its row on each backend."""
+    baseline: str
+    """What every speed-up in the table is against."""
+    one_of_several: bool
+    """Whether the suite has other tables, with other baselines."""
 
     @cached_property
     def rows(self) -> list[Row]:
         return [row for line in self.lines for row in line if row]
 
-    @cached_property
-    def baseline(self) -> str:
-        return next((row.baseline for row in self.rows if row.baseline), "")
-
     @property
     def title(self) -> str:
         dtypes = ", ".join(dict.fromkeys(row.case["dtype"] for row in self.rows))
         clocks = ", ".join(dict.fromkeys(_CLOCKS.get(row.clock, row.clock) for row in self.rows if row.clock))
-        return " · ".join(filter(None, (self.suite, self.op, dtypes, self.hardware, clocks)))
+        against = f"against {self.baseline}" * self.one_of_several
+        return " · ".join(filter(None, (self.suite, self.op, dtypes, self.hardware, clocks, against)))
 
     @cached_property
     def shapes(self) -> list[Row]:
@@ -86,11 +88,27 @@ class Table:
     def ratio(self) -> Figure:
         return FLA if self.suite == "kda" and self.baseline.startswith("fla.") else SPEEDUP
 
+    @cached_property
+    def other_run(self) -> Figure:
+        """The baseline's time behind a speed-up, where the table shows another: from another run, or version."""
+        times = {}
+        for line in self.lines:
+            shown = [row and row.ms for name, row in zip(self.backends, line, strict=True) if self._is_baseline(name)]
+            for row in line:
+                if row and row.ms and row.speedup:
+                    own = row.ms * row.speedup
+                    if not shown or not all(ms and isclose(ms, own, rel_tol=1e-4) for ms in shown):
+                        times[id(row)] = own
+        return Figure("baseline ms in its run", lambda row: times.get(id(row)), "baseline {} ms in its run")
+
+    def _is_baseline(self, backend: str) -> bool:
+        return backend == self.baseline or backend.startswith(f"{self.baseline} (")
+
     def cell(self, row: Row | None) -> list[str]:
         """What the suite's public form shows, most telling first; or why there is no time."""
         if row is None or row.ms is None:
             return [outcome(row)]
-        shown = (*_SHOWN.get(self.suite, (MS, TFLOPS)), self.ratio)
+        shown = (*_SHOWN.get(self.suite, (MS, TFLOPS)), self.ratio, self.other_run)
         texts = [f"{each.text(row)} {spread(row)}".strip() if each is MS else each.text(row) for each in shown]
         return [text for text in (*texts, self._published(row)) if text] or [MS.text(row)]
 
@@ -113,21 +131,26 @@ class Table:
             spell = figure.spell if compared else number
             figures = [spell(measure(values)) if values else "" for measure in _MEASURES.values()]
             failed = sum(row.status == "failed" for row in rows)
-            label = backend + " (baseline)" * (backend == self.baseline)
+            label = backend + " (baseline)" * self._is_baseline(backend)
             lines.append([label, f"{len(timed)} of {len(self.lines)}", str(failed), *figures])
         return ["backend", "timed", "failed", f"mean {figure.title}", *list(_MEASURES)[1:]], lines
 
 
 def tables(results: Sequence[Result]) -> list[Table]:
-    """One for each suite and operator. Times from different hardware never share a table."""
+    """One for each suite, operator and baseline. Times from different hardware never share a table."""
     everything = ((index, row) for index, result in enumerate(results) for row in result.rows)
     groups = grouped(everything, lambda pair: (pair[1].suite, pair[1].case["op"], hardware(results[pair[0]])))
     found = []
     for (suite, op, device), pairs in groups.items():
-        columns = list(dict.fromkeys(index for index, _ in pairs))
-        shapes = [dict(same) for same in grouped(pairs, lambda pair: shape_of(pair[1])).values()]
-        lines = [[rows.get(index) for index in columns] for rows in shapes]
-        found.append(Table(suite, op, device, names([results[index] for index in columns]), lines))
+        compared = [row for _, row in pairs if row.baseline and row.status != "failed"] or [pairs[0][1]]
+        baselines = dict.fromkeys(row.baseline for row in compared)
+        for baseline in baselines:
+            own = [(index, row) for index, row in pairs if row.baseline in (baseline, "") or row.status == "failed"]
+            columns = list(dict.fromkeys(index for index, _ in own))
+            shapes = [dict(same) for same in grouped(own, lambda pair: shape_of(pair[1])).values()]
+            lines = [[rows.get(index) for index in columns] for rows in shapes]
+            backends = names([results[index] for index in columns])
+            found.append(Table(suite, op, device, backends, lines, baseline, len(baselines) > 1))
     return found
 
 

@@ -34,7 +34,7 @@ def row_lines(results: Sequence[Result]) -> Iterator[str]:
 
 
 def _rows(table: speed.Table) -> Iterator[str]:
-    offered = (speed.TFLOPS, speed.GBPS, speed.PEAK, table.ratio, speed.MEMORY)
+    offered = (speed.TFLOPS, speed.GBPS, speed.PEAK, table.ratio, table.other_run, speed.MEMORY)
     figures = [figure for figure in offered if any(figure.value(row) is not None for row in table.rows)]
 
     def cells(row: Row) -> list[str]:
