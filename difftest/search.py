@@ -46,6 +46,11 @@ class Search:
         self._given: list[Case] = []
         """Those of `ran` that count against `cases`. Saved ones come on top, and so never shorten the plan."""
         self._started = time.monotonic()
+        number, self._shards = parse_shard(self.settings.shard)
+        # Each backend starts at a shard of its own, or the first shard would get the most of every one.
+        self._shard = (number + zlib.crc32(self.backend.name.encode(errors="replace"))) % self._shards
+        self._uncounted = 0
+        """How many of `ran` are another shard's to count."""
 
     def first_contact(self) -> None:
         """The plainest calls show whether the kernel has a backward pass, and whether Triton is interpreting it."""
@@ -78,14 +83,12 @@ class Search:
     def run(self, seed: int, lanes: int, slots: threading.Semaphore) -> None:
         """Each lane is one worker. `slots` limits how many are busy, over all backends."""
         plan = self._plan(seed)
-        number, shards = parse_shard(self.settings.shard)
-        # Each backend starts at a shard of its own, or the first shard would get the most of every one.
-        shard = (number + zlib.crc32(self.backend.name.encode(errors="replace"))) % shards
-        rounds = Rounds(len(plan.variants), self.cases and self.cases - len(self._given), shard, shards)
+        rounds = Rounds(len(plan.variants), self.cases and self.cases - len(self._given), self._shard, self._shards)
         variants = rounds.variants()
-        if shards > 1 and self.cases:
-            self.cases = len(self.ran) + sum(1 for _ in rounds.turns(variants))
-            if self.cases == len(self.ran):
+        if self._shards > 1 and self.cases:
+            turns = sum(1 for _ in rounds.turns(variants))
+            self.cases = len(self.ran) - self._uncounted + turns
+            if not turns and (self._shard or not self._given):
                 result = self.tally.result
                 result.status, result.inapplicable, result.reason = "skipped", True, "this shard has none of its cases"
         if plan.compiled:  # a variant stays with one lane, so that it is compiled once
@@ -122,7 +125,7 @@ class Search:
             spent = (time.monotonic() - started - min(compiling, FREE_COMPILE_SECONDS)) / (self.budget or math.inf)
             if spent >= 1 or self.enough():
                 return
-            self.progress(max(spent, len(self.ran) / (self.cases or math.inf)))
+            self.progress(max(spent, (len(self.ran) - self._uncounted) / (self.cases or math.inf)))
             variant = turn.variant
             if broken.setdefault(variant, 0) >= _BROKEN_VARIANT and len(plan.variants) > 1:
                 if min(broken.values()) >= _BROKEN_VARIANT:
@@ -158,7 +161,12 @@ class Search:
             return None
         verdict = self.worker.run(case)
         if verdict.problems or (verdict.status == "passed" and verdict.differentiable is not False):
-            self.count(case, verdict, self.worker.history[:-1])
+            # Every shard needs these calls. Only the one with the first round counts them, unless they fail anew.
+            if self._shard and not self.tally.without_known(case, verdict).problems:
+                self.ran.append(case)
+                self._uncounted += 1
+            else:
+                self.count(case, verdict, self.worker.history[:-1])
         return verdict
 
     def _rule_out(self, limit: Limit, gap: str) -> None:

@@ -17,7 +17,7 @@ from difftest.rounds import Rounds
 from difftest.search import Search
 from difftest.settings import Settings
 from difftest.tally import Tally
-from difftest.verdict import Verdict
+from difftest.verdict import Verdict, failed
 
 
 def planned(op, count, seed=0, order=iter, **settings):
@@ -94,7 +94,7 @@ class Passes(SimpleNamespace):
         return Verdict("passed", shares={"out": case.seed / 100})
 
 
-def searched(lanes=1, saved=(), **given):
+def search_of(device="cuda", **given):
     settings = Settings(
         **{
             "cases": 46,
@@ -103,20 +103,35 @@ def searched(lanes=1, saved=(), **given):
         }
         | given
     )
-    backend = Backend("kernel", "attention", Declaration(), ("causal",), "", "", (), "cuda", None, {})
+    backend = Backend("kernel", "attention", Declaration(), ("causal",), "", "", (), device, None, {})
     worker, domain = Passes(backend=backend, settings=settings, history=[]), backend.domain(settings)
-    search = Search(worker, domain, Tally(Result(backend="kernel", op="attention"), ()), lambda done: None)
+    return Search(worker, domain, Tally(Result(backend="kernel", op="attention"), ()), lambda done: None)
+
+
+def searched(lanes=1, saved=(), **given):
+    search = search_of(**given)
+    search.first_contact()
     for fields in saved:
-        search.count(domain.nearest(fields), Verdict("passed"), ())
+        search.count(search.domain.nearest(fields), Verdict("passed"), ())
     search.run(5, lanes, threading.Semaphore(lanes))
-    return Counter(search.ran[len(saved) :])
+    assert saved or search.cases == search.tally.result.cases
+    assert search.tally.result.inapplicable == (not search.tally.passed)
+    return Counter(search.tally.passed[len(saved) :])
 
 
-@pytest.mark.parametrize("compiling", [{}, {"specializes": ("head_dim",), "max_compiles": 2}])
-def test_the_cases_depend_on_neither_lanes_nor_shards(compiling):
-    whole = searched(**compiling)
-    assert whole.total() == 46
-    assert sum((searched(lanes=2, shard=f"{i}/3", **compiling) for i in (1, 2, 3)), Counter()) == whole
+@pytest.mark.parametrize("given", [{}, {"cases": 1}, {"specializes": ("head_dim",), "max_compiles": 2}])
+def test_the_cases_depend_on_neither_lanes_nor_shards(given):
+    whole = searched(**given)
+    assert whole.total() == given.get("cases", 46)
+    assert sum((searched(lanes=2, shard=f"{i}/3", **given) for i in (1, 2, 3)), Counter()) == whole
+
+
+@pytest.mark.parametrize("shard", ["1/2", "2/2"])
+def test_a_plainest_call_that_fails_counts_in_any_shard(shard):
+    search = search_of(shard=shard)
+    search.worker.run = lambda case: failed("exception", "ValueError")
+    search.first_contact()
+    assert search.tally.result.failed == 1
 
 
 def test_saved_cases_change_the_plan_only_to_keep_the_cap_on_compiles():
