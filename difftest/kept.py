@@ -2,19 +2,22 @@
 
 import contextlib
 import os
+import subprocess
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from itertools import accumulate
 from pathlib import Path
 
 from . import files
 from .casefile import CaseFile
 from .config import known_of
-from .errors import UsageError
+from .errors import Unavailable, UsageError
 from .record import KnownOutcome, Result
 from .replay import Replayed, replay
 from .settings import Settings
 from .targets import Target, targets_for
 from .tree import KEPT_SUFFIX, project_files
+from .worker.client import Worker
 
 CONFIRMED = "difftest-targets.txt"
 _HEADING = "# The kernels that the cases kept here may run against: one on each line, from the project's root.\n"
@@ -36,6 +39,16 @@ def moved(target: str, old: Path, new: Path) -> str:
     """A target that is named from the folder `old`, as it is named from `new`."""
     place, _, attribute = target.rpartition(":")
     return f"{os.path.relpath(old / place, new)}:{attribute}" if place.endswith(".py") else target
+
+
+def found_from(target: str, case_file: Path, here: Path) -> Path:
+    """The folder from which a saved case names its target's file: that of its run, which the case does not record."""
+    place = target.rpartition(":")[0]
+    if not place.endswith(".py"):
+        return here
+    same_project = root_of(case_file.parent) == root_of(here)
+    folders = *[here] * same_project, *case_file.parents, here, *here.parents
+    return next((folder for folder in folders if os.path.isfile(folder / place)), here)
 
 
 def target_in(folder: Path, text: str, settings: Settings, import_path: Sequence[str] = ()) -> Target:
@@ -60,6 +73,34 @@ def confirm(target: str, folder: Path) -> None:
     path = folder / CONFIRMED
     before = files.read_text(path).rstrip("\n") + "\n" if path.exists() else _HEADING
     files.write(path, f"{before}{target}\n".encode())
+
+
+def doubt_about(target: Target, saved: CaseFile, settings: Settings) -> str:
+    """Refuses a target that no machine could run the case on. If only this one cannot tell, says why."""
+    op, module = saved.case["op"], target.text.rpartition(":")[0]
+    try:
+        with Worker(target, replace(settings, op=op, where=tuple(saved.where), dtype=(), mode="both")) as worker:
+            backend = worker.start()
+    except Unavailable as error:
+        return str(error)
+    except UsageError as error:
+        said, packages = str(error), accumulate(module.split("."), "{}.{}".format)
+        import_failed = said.removeprefix(f"cannot load {target.text}: ").startswith(("importing it", "on import"))
+        if not import_failed or any(f"No module named {name!r}" in said for name in packages):
+            raise
+        return said
+    if backend.op != op:
+        raise UsageError(f"the case is of {op}, but {target.text} computes {backend.op}.")
+    return ""
+
+
+def is_ignored(path: Path) -> bool:
+    """Whether `git add` would pass the file over. Not where there is no git, or no repository."""
+    command = ["git", "-c", "core.fsmonitor=false", "check-ignore", "--quiet", f"./{path.name}"]
+    try:
+        return subprocess.run(command, cwd=path.parent, capture_output=True).returncode == 0
+    except OSError:
+        return False
 
 
 def run(saved: CaseFile, path: Path, target: Target, settings: Settings) -> Replayed:

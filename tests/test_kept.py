@@ -1,6 +1,7 @@
 """`difftest keep`, and kept cases under pytest."""
 
 import json
+import subprocess
 import tomllib
 from pathlib import Path
 
@@ -105,6 +106,9 @@ def test_a_known_failure_is_an_xfail_and_is_reported_once_mended(project, capsys
         ("", {"name": "../up"}, "--name takes"),
         ("", {"target": "fla.chunk"}, "computes kda"),
         ("", {"target": "missing.py:mine"}, "no file missing.py"),
+        ("", {"target": "my_kernels.py:mien"}, "unknown function 'mien'"),
+        ("", {"target": "my_kernel:mine"}, "No module named 'my_kernel'"),
+        ("", {"target": "my_kernels.py:kernels"}, "not a function"),
     ],
 )
 def test_what_cannot_be_kept_is_refused_and_nothing_is_written(project, configuration, given, cause):
@@ -112,6 +116,42 @@ def test_what_cannot_be_kept_is_refused_and_nothing_is_written(project, configur
     with pytest.raises(UsageError, match=cause):
         keep(Path("found.json"), **{"target": "my_kernels.py:mine", "device": "cpu"} | given)
     assert Path("pyproject.toml").read_text() == configuration and not Path("tests").exists()
+
+
+def test_a_kernel_that_this_machine_cannot_import_is_kept_with_a_warning(project, capsys):
+    project.makepyfile(my_kernels="import a_gpu_library")
+    keep(Path("found.json"), "my_kernels.py:mine")
+    assert KEPT.exists() and "warning: the target could not be checked here" in capsys.readouterr().out
+
+
+def test_a_case_from_another_folder_of_a_monorepo_names_the_same_kernel(project, capsys, monkeypatch):
+    for name in ("pkgs/attn/pyproject.toml", "pkgs/attn/inner.py", "pkgs/attn/my_kernels.py"):
+        Path(name).parent.mkdir(parents=True, exist_ok=True)
+        Path(name).touch()
+    found = project.path / ".difftest/cases/found.json"
+    monkeypatch.chdir("pkgs/attn")
+    for saved, named in (("pkgs/attn/inner.py:f", "inner.py:f"), ("my_kernels.py:mine", "../../my_kernels.py:mine")):
+        save(found, saved)
+        keep(found)
+        assert capsys.readouterr().out.endswith(f"confirm with: difftest keep {KEPT} {named}\n")
+        assert json.loads(KEPT.read_text())["target"] == named and list(KEPT.parent.iterdir()) == [KEPT]
+        KEPT.unlink()
+    save(found, "gone.py:f")
+    with pytest.raises(UsageError, match="no such file; name the target"):
+        keep(found)
+
+
+@pytest.mark.parametrize(
+    ("patterns", "hidden"), [("*.json", KEPT.name), ("*.txt", "difftest-targets.txt"), ("*.json\n!*.difftest.json", "")]
+)
+def test_a_file_that_git_ignores_is_warned_of(project, capsys, patterns, hidden):
+    subprocess.run(["git", "init", "--quiet"], check=True)
+    Path(".gitignore").write_text(patterns)
+    KEPT.parent.mkdir(parents=True)
+    KEPT.with_name("difftest-targets.txt").write_text("my_kernels.py:mine")
+    keep(Path("found.json"))
+    warnings = capsys.readouterr().out.splitlines()[1:]
+    assert [line.rpartition(": ")[2] for line in warnings] == [f"git add --force tests/cases/{hidden}"] * bool(hidden)
 
 
 def test_another_case_of_the_same_name_is_not_overwritten(project):

@@ -46,8 +46,8 @@ def keep(
     is_kept = source.name.endswith(KEPT_SUFFIX) and source.is_relative_to(kept.root_of(here))
     folder = Path(os.path.abspath(to or (source.parent if is_kept else kept.root_of(here) / "tests" / "cases")))
     path, root = folder / _file_name(name, source), kept.root_of(folder)
-    if is_kept:
-        saved.target = kept.moved(saved.target, kept.root_of(source.parent), here)
+    if target is None:
+        saved.target = _named_from(here, saved.target, source, is_kept)
     if target is not None or known is not None or not saved.target:
         saved.target = Target(target_for(saved, case_file, target, "keep")).text
     if not saved.target.isprintable():
@@ -61,7 +61,7 @@ def keep(
         raise UsageError(f"{_shown(path)} holds another case, or is for another kernel; choose a --name.")
     may_run = saved.target in (*BUILT_IN, *kept.confirmed(folder))
 
-    project, added, entries = root / "pyproject.toml", b"", []
+    project, added, entries, doubt = root / "pyproject.toml", b"", [], ""
     if known is not None:
         files.check_writable(project)
         settings = settings_for(root, device=device, ignore_known=False)
@@ -70,6 +70,9 @@ def keep(
         entries = known_entry.entries_for(replayed, known, where or (), link, os.path.relpath(path, root))
         if not kept.excused(replayed, path, settings).known:
             added = known_entry.addition(project, entries)
+    elif target is not None and saved.target not in BUILT_IN:  # only what the user has named is ever loaded
+        settings = settings_for(root, device=device, ignore_known=True)
+        doubt = kept.doubt_about(kept.target_in(root, saved.target, settings), saved, settings)
 
     files.write(path, casefile.encoded(saved))
     _say(f"kept {_shown(path)}")
@@ -84,6 +87,23 @@ def keep(
         _say(f"entered a known failure in {_shown(project)}, for {_covered(entries[0], bool(where))}")
     elif known is not None:
         _say("a known failure explains it already, so none was entered; edit that one to cover more")
+    if doubt:
+        _say(f"warning: the target could not be checked here: {doubt}")
+    for file in (path, folder / kept.CONFIRMED):
+        if file.exists() and kept.is_ignored(file):
+            command = shlex.join(["git", "add", "--force", _shown(file)])
+            _say(f"warning: git ignores {_shown(file)}, so CI would never see it; add it with: {command}")
+
+
+def _named_from(here: Path, target: str, source: Path, is_kept: bool) -> str:
+    """A case's own target, as it would be typed here."""
+    folder = kept.root_of(source.parent) if is_kept else kept.found_from(target, source, here)
+    named = kept.moved(target, folder, here)
+    place = named.rpartition(":")[0]
+    if place.endswith(".py") and not os.path.isfile(place):
+        command = shlex.join(["difftest", "keep", _shown(source), "file.py:function"])
+        raise UsageError(f"the case is for {named!r:.200}, and there is no such file; name the target: {command}")
+    return named
 
 
 def _must_fail(replayed: Replayed) -> None:
