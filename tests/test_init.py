@@ -11,6 +11,7 @@ import difftest
 from difftest.check import check
 from difftest.commands.init import init
 from difftest.errors import UsageError
+from difftest.gate.adapter import only_forwards
 from difftest.init import project
 from difftest.init.inside import _parameters
 from difftest.init.limits import _described
@@ -18,6 +19,7 @@ from difftest.init.source import Declared, Origin, adapter_source
 from difftest.init.wiring import wirings
 from difftest.settings import Settings
 from difftest.targets import Target
+from difftest.worker.client import Worker
 
 FOREIGN = Path(__file__).parent / "data" / "foreign.py"
 
@@ -31,7 +33,13 @@ def run(tmp_path, monkeypatch, capsys):
     def command(function, file="foreign.py", **flags):
         with pytest.raises(typer.Exit) as ended:
             init(f"{file}:{function}", device="cpu", **flags)
-        return ended.value.exit_code, capsys.readouterr().out
+        said = capsys.readouterr().out
+        for line in said.splitlines():
+            if line.endswith("_adapter.py written"):  # the gate knows each adapter for one, or else `init` says so
+                adapter = line.removesuffix(" written")
+                assert only_forwards(Path(adapter)) != (f"--adapter {adapter}" in said)
+                assert only_forwards(Path(adapter)) != ("window[0] + 1" in said)
+        return ended.value.exit_code, said
 
     return command
 
@@ -43,7 +51,7 @@ def declared(path):
 
 def written(function, op=None, **fixed):
     wiring = wirings("kernel", list(_parameters(function)), op, fixed)[0]
-    source = adapter_source("mine", Origin("library", ("kernel",), ""), wiring, Declared())
+    source = adapter_source("mine", Origin("library", ("kernel",)), wiring, Declared())
     return wiring.op, ast.unparse(ast.parse(source).body[-1].body[0].value)
 
 
@@ -60,7 +68,7 @@ def test_conventions_and_refusals_give_an_adapter_that_passes(run, tmp_path):
         "where": ["heads==kv_heads", "head_dim=64,128", "contiguous=true if backward"],
     }
     assert "head dim must be 64 or 128" in said and "\x1b" not in said and "[31m" not in said
-    assert len(Path("tests/heads_first_adapter.py").read_text().splitlines()) == 10
+    assert len(Path("tests/heads_first_adapter.py").read_text().splitlines()) == 15
     settings = Settings(device="cpu", seed=0, cases=12, jobs=1, out=tmp_path)
     [result] = check([Target("tests/heads_first_adapter.py:adapter")], settings)
     assert result.status == "passed" and {"lse", "dq"} <= set(result.largest_share)
@@ -103,11 +111,28 @@ def test_a_second_run_keeps_what_the_user_changed(run, tmp_path):
     assert "no convention makes the plainest call right" in run("Applied")[1]
     adapter = Path("tests/Applied_adapter.py")
     assert "return Applied.apply(q, k, v, 16, causal)" in adapter.read_text()
-    adapter.write_text("mine")
+    adapter.write_text(adapter.read_text().replace("16", "32") + "# mine")
     before = {path: path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()}
     said = run("Applied")[1]
     assert before == {path: path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()}
     assert f"{adapter} exists, and is left as it is" in said and "_difftest.py is up to date" in said
+
+
+def test_another_kernel_of_the_same_name_needs_a_name(run, tmp_path):
+    (tmp_path / "v2").mkdir()
+    shutil.copy(FOREIGN, tmp_path / "v2")
+    run("Applied")
+    with pytest.raises(UsageError, match=r"does not seem to call v2/foreign\.py:Applied; .* --name"):
+        run("Applied", "v2/foreign.py")
+
+
+@pytest.mark.parametrize("target", ["foreign.py:Applied", "foreign:Applied", "v2/uses_the_top.py:Applied"])
+def test_an_adapter_loads_from_any_folder(run, tmp_path, target):
+    (tmp_path / "v2").mkdir()
+    (tmp_path / "v2" / "uses_the_top.py").write_text("from foreign import Applied")
+    run(*reversed(target.split(":")), where=["dtype=float16"])
+    with Worker(Target("Applied_adapter.py:adapter", str(tmp_path / "tests")), Settings(device="cpu")) as worker:
+        assert worker.start().name == "Applied"
 
 
 def test_a_kernel_that_never_answers_gets_no_files(run, tmp_path):

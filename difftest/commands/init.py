@@ -35,8 +35,9 @@ def init(
     python: Annotated[str | None, Option(metavar="PATH", help="Run the kernel with this interpreter.")] = None,
 ) -> None:
     """Probe a kernel, and write its adapter, its test and the configuration."""
-    from ..init import project
-    from ..init.source import test_source
+    from ..gate.adapter import text_only_forwards
+    from ..init import existing, project
+    from ..init.source import Origin, test_source
     from ..init.suggest import suggest
 
     settings = settings_for(
@@ -54,6 +55,11 @@ def init(
     name = _name(name, target)
     adapter, test = folder / f"{name}_adapter.py", folder / f"test_{name}_difftest.py"
     check_outputs(*(path for path in (adapter, test) if not dry_run and not os.path.lexists(path)))
+    if os.path.lexists(adapter) and not existing.calls(adapter, Origin.of(chosen, folder)):
+        taken = f"{adapter} exists, and does not seem to call {target}; give this kernel another --name."
+        if not dry_run:
+            raise UsageError(taken)
+        _say(taken)
     fixed = dict(map(_argument, arg or ()))
     suggestion = suggest(
         chosen, settings, name, adapter.absolute(), fixed, where or (), lambda doing: _say(f"{target}: {doing}")
@@ -63,7 +69,9 @@ def init(
         _say("Nothing was written. Try --op, --arg or --where, or start from the adapter above.")
         raise typer.Exit(3)
     test_text = test_source(name, adapter.name, suggestion.wiring.op, suggestion.found.declared.dtypes)
-    _say(f"{adapter} {project.create(adapter, suggestion.source, dry_run)}")
+    done = project.create(adapter, suggestion.source, dry_run)
+    _say(f"{adapter} {done}" + "; another --name would put the one above beside it" * (done == project.LEFT))
+    is_new = done == project.WRITTEN
     _say(f"{test} {project.create(test, test_text, dry_run)}")
     path, done = project.configure(Path.cwd(), dry_run)
     _say(f"{os.path.relpath(path)} {done}")
@@ -72,6 +80,10 @@ def init(
         check = shlex.join(["difftest", "check", f"{_operand(adapter)}:adapter", *flags])
         _say("", "Probes are a sample. Confirm the adapter's limits and conventions, and then run either of:")
         _say(f"    {check}", f"    {shlex.join(['pytest', _operand(test)])}")
+    if is_new and not text_only_forwards(suggestion.source):
+        flag = shlex.join(["--adapter", _operand(adapter)])
+        _say("", "`difftest gate` would take this adapter for a new kernel, since it does more than hand arguments on.")
+        _say(f"Until the base has the file, give the gate: {flag}")
     raise typer.Exit(1 if suggestion.found.wrong else 0)
 
 

@@ -5,6 +5,7 @@ import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import wraps
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -22,11 +23,14 @@ class Inspected(UsageError):
     parameters: tuple[Parameter, ...]
     through_apply: bool
     """Whether the target is a subclass of `torch.autograd.Function`."""
+    needs_project: bool
+    """Whether loading it imported something that lies right in the working folder."""
 
 
 @dataclass(frozen=True)
 class Inspection(Target):
     def load(self, device: str) -> Callable[..., Any]:
+        before = set(sys.modules)
         function = super().load(device)
         if hasattr(function, ATTRIBUTE):
             raise UsageError(f"{self.text} is wired already; give it to `difftest check` or `difftest.make_test`.")
@@ -36,6 +40,7 @@ class Inspection(Target):
             raise UsageError(f"{self.text} is a class; name a function, or an instance of it.")
         answer = Inspected()
         answer.through_apply = _is_autograd(function)
+        answer.needs_project = any(_lies_in(self.folder, name) for name in sys.modules.keys() - before)
         try:
             answer.parameters = tuple(_parameters(function))
         except (TypeError, ValueError):
@@ -70,6 +75,16 @@ class Draft(Target):
             return result[0] if self.only_out and isinstance(result, tuple | list) and result else result
 
         return probed
+
+
+def _lies_in(folder: str, module: str) -> bool:
+    """Whether a search of this folder would find the file that the module came from."""
+    file = getattr(sys.modules[module], "__dict__", {}).get("__file__")
+    if not isinstance(file, str):
+        return False
+    path = Path(file).resolve()
+    stem = path.parent if path.stem == "__init__" else path.with_name(path.name.partition(".")[0])
+    return stem == Path(folder).resolve().joinpath(*module.split("."))
 
 
 def _is_autograd(thing: Any) -> bool:

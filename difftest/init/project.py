@@ -7,6 +7,7 @@ from pathlib import Path
 from ..errors import UsageError
 from ..files import read_text
 
+WRITTEN, LEFT = "written", "exists, and is left as it is"
 _TABLE = """\
 [tool.difftest]
 out = ".difftest"  # where failing cases are saved
@@ -20,7 +21,7 @@ def create(path: Path, text: str, dry_run: bool) -> str:
     try:
         if os.path.lexists(path):
             same = path.is_file() and path.stat().st_size == len(data) and path.read_bytes() == data
-            return "is up to date" if same else "exists, and is left as it is"
+            return "is up to date" if same else LEFT
         if dry_run:
             return "would be written"
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -28,7 +29,7 @@ def create(path: Path, text: str, dry_run: bool) -> str:
             file.write(data)
     except OSError as error:
         raise UsageError(f"cannot write {path}: {error.strerror}.") from None
-    return "written"
+    return WRITTEN
 
 
 def configure(folder: Path, dry_run: bool) -> tuple[Path, str]:

@@ -32,13 +32,22 @@ class Origin:
 
     module: str
     attributes: tuple[str, ...]
-    folder: str
-    """What must be put on `sys.path`, as source; empty if nothing."""
+    folder: str = ""
+    """Where the module of a kernel that is named by its file lies, as source."""
+    project: str = ""
+    """The working folder, as source. A worker imports from there, but tests may be run from anywhere."""
+    needs_project: bool = False
+
+    @property
+    def import_path(self) -> list[str]:
+        """What must be put on `sys.path`, each in front of the one before."""
+        return list(dict.fromkeys(filter(None, [self.project * self.needs_project, self.folder])))
 
     @classmethod
     def of(cls, target: Target, adapter_folder: Path) -> "Origin":
         place, _, attribute = target.text.rpartition(":")
         path, folder = Path(target.folder, place).resolve(), ""
+        project, adapter_folder = Path(target.folder).resolve(), adapter_folder.resolve()
         if place.endswith(".py") or os.sep in place:
             root, parts = path.parent, [] if path.stem == "__init__" else [path.stem]
             while (root / "__init__.py").exists() and root.name.isidentifier():
@@ -46,10 +55,10 @@ class Origin:
             if path.suffix != ".py" or "." in path.stem or not parts:
                 raise UsageError(f"an adapter cannot import {place}; its name must have one dot, before `py`.")
             place = ".".join(parts)
-            folder = _folder_source(root, Path(target.folder).resolve(), adapter_folder.resolve())
+            folder = _folder_source(root, project, adapter_folder)
         if not all(map(_is_name, attribute.split("."))):
             raise UsageError(f"{attribute!r} is not the name of a function.")
-        return cls(place, tuple(attribute.split(".")), folder)
+        return cls(place, tuple(attribute.split(".")), folder, _folder_source(project, project, adapter_folder))
 
 
 def adapter_source(name: str, origin: Origin, wiring: Wiring, declared: Declared) -> str:
@@ -79,24 +88,21 @@ def test_source(name: str, adapter_file: str, op: str, dtypes: Sequence[str]) ->
 
 
 def _folder_source(folder: Path, project: Path, adapter_folder: Path) -> str:
-    """Commands run in the project's folder, which a worker puts on the path itself."""
-    if folder == project:
-        return ""
     if not (folder.is_relative_to(project) and adapter_folder.is_relative_to(project)):
         return _quoted(str(folder))
     depth = len(adapter_folder.relative_to(project).parts)
-    return f"str(Path(__file__).resolve().parents[{depth}] / {_quoted(str(folder.relative_to(project)))})"
+    below = f" / {_quoted(str(folder.relative_to(project)))}" * (folder != project)
+    return f"str(Path(__file__).resolve().parents[{depth}]{below})"
 
 
 def _imports(origin: Origin, local: str, needs_torch: bool) -> Iterator[str]:
     first = origin.attributes[0]
     plain = all(map(_is_name, origin.module.split(".")))
-    standard = ["import importlib"] * (not plain) + ["import sys"] * bool(origin.folder)
-    standard += ["from pathlib import Path"] * origin.folder.startswith("str(")
+    standard = ["import importlib"] * (not plain) + ["import sys"] * bool(origin.import_path)
+    standard += ["from pathlib import Path"] * any(folder.startswith("str(") for folder in origin.import_path)
     yield from [*standard, ""] if standard else []
     yield from ["import difftest", *["import torch"] * needs_torch, *[""] * bool(standard)]
-    if origin.folder:
-        yield f"sys.path.insert(0, {origin.folder})"
+    yield from (f"sys.path.insert(0, {folder})" for folder in origin.import_path)
     if plain:
         yield f"from {origin.module} import {first}" + f" as {local}" * (local != first)
     else:

@@ -90,7 +90,8 @@ def suggest(
     origin = Origin.of(target, adapter.parent)
     say("reading its signature")
     signature = _inspected(target, settings)
-    origin = replace(origin, attributes=origin.attributes + ("apply",) * signature.through_apply)
+    attributes = origin.attributes + ("apply",) * signature.through_apply
+    origin = replace(origin, attributes=attributes, needs_project=signature.needs_project)
     guesses = wirings(target.text, signature.parameters, settings.op, fixed)
     parse(space_of(guesses[0].op), [*settings.where, *where])
     render = partial(adapter_source, name, origin)
