@@ -21,7 +21,8 @@ def read_text(path: Path) -> str:
     except OSError as error:
         raise UsageError(f"cannot read {path}: {error.strerror}.") from None
     except UnicodeDecodeError:
-        raise UsageError(f"{path} is not UTF-8 text.") from None
+        hint = '; in Excel, that is the type "CSV UTF-8"' * (path.suffix.lower() in (".csv", ".tsv", ".txt"))
+        raise UsageError(f"{path} is not UTF-8 text. Save it as UTF-8{hint}.") from None
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 

@@ -39,6 +39,7 @@ def read(tmp_path):
         ("seqlen_q=5+1,seqlen_k=9+9,page_size=4", None, {"op": "attention_paged", "seqlen_q": (5, 1)}),
         ("seqlen=99,heads=16", "mla_decode", {"head_dim": 576, "head_dim_v": 512, "kv_heads": 1, "page_size": 64}),
         ("seqlen=99,function=fwd_kvcache", None, {"pages": "contiguous", "page_size": 99}),
+        ("seqlen=99,block_size=16", "attention_decode", {"page_size": 16}),
         ("seqlen=64,sliding_window=32", None, {"window": True, "window_left": 31, "window_right": 0}),
         ("seqlen=64,mode=bwd,softcap=30,scale=0.125", None, {"backward": True, "softcap": 30, "scale": 0.125}),
     ],
@@ -65,6 +66,8 @@ def test_several_values_make_a_grid_labelled_by_what_varies():
         ("seqlen=1,024", None, "thousands separator"),
         ("seqlen=64,S=32", None, "seqlen is given twice"),
         ("seqlen=64,heads=3,kv_heads=2", None, "heads%kv_heads==0"),
+        ("seqlen=64,BLOCK_SIZE=16", None, "may be a kernel's tile"),
+        ("seqlen=64,BLOCK_SIZE=16", "attention", "may be a kernel's tile"),
         ("seqlen=64.5", None, "whole number"),
         ("seqlen=64,window=32", None, "sliding_window"),
         ("seqlen=3+4", "attention", "attention_varlen takes one for each"),
@@ -89,15 +92,37 @@ def test_a_wrong_flag_is_named(text, op, message):
         PLAIN.replace("batch,seqlen,heads,kv_heads,head_dim", "B,Seq Len (tokens),HQ,num-kv-heads,D_HEAD"),
         "|B|S|H|HK|D|mask|ms|\n|-|-|-|-|-|-|-|\n|4|1k|32|8|128|causal|0.5|\n|1|16k|16|16|64|full|2|\n",
         PLAIN + PLAIN,
+        PLAIN.replace("16384", "1.6384E+04").replace("batch", "batch (B)").replace("kv_heads", "heads (k)"),
+        PLAIN.replace("causal", "causal,notes").replace("true", 'true,"two lines,\nof notes"') + "# 2 shapes\n",
     ],
 )
 def test_a_table_reads_the_same_however_it_was_saved(read, saved, capsys):
     assert [shape.name for shape in read(saved)] == PLAIN_NAMES and not capsys.readouterr().err
 
 
-def test_a_column_that_is_not_read_is_named(read, capsys):
-    assert [shape.name for shape in read(PLAIN.replace("causal", "causal,dropout"))] == PLAIN_NAMES
-    assert "left unread: 'dropout'" in capsys.readouterr().err
+@pytest.mark.parametrize(
+    ("text", "warning"),
+    [
+        (PLAIN.replace("causal", "causal,dropout"), "left unread: 'dropout'"),
+        (PLAIN.replace("seqlen", "seqlen (pages)"), r"'seqlen \(pages\)' is read as seqlen"),
+        (PLAIN + "Average,512,32,8,128\n", "line 4 of .*'Average' marks a line of totals"),
+        (PLAIN + "#N/A,512,32,8,128\n", "line 4 of .*'#N/A' starts a comment"),
+        ("2,512,32,8,128\n" + PLAIN, "line 1 of .*above the header"),
+    ],
+)
+def test_what_a_table_holds_and_is_not_read_is_named(read, capsys, text, warning):
+    assert [shape.name for shape in read(text)] == PLAIN_NAMES
+    assert re.search(warning, capsys.readouterr().err)
+
+
+def test_k_in_brackets_beside_q_means_keys(read, capsys):
+    [shape] = read("seqlen (q),seqlen (k),heads,head_dim\n2,4,1,64")
+    assert (shape.case.seqlen_q, shape.case.seqlen_k) == (2, 4) and not capsys.readouterr().err
+
+
+def test_a_list_that_looks_like_one_number_gets_a_warning(capsys):
+    assert len(from_flags(["seqlen=64,128,256,512"])) == 4 and not capsys.readouterr().err
+    assert len(from_flags(["seqlen=16,384"])) == 2 and "for one, write 16384" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(
@@ -112,6 +137,15 @@ def test_a_column_that_is_not_read_is_named(read, capsys):
         ("a.csv", PLAIN.replace("head_dim", "width"), "no column for head_dim; it does not know 'width'"),
         ("a.csv", PLAIN.partition("\n")[2], "no line that names its columns"),
         ("a.csv", PLAIN.partition("\n")[0], "holds no shape"),
+        ("a.csv", PLAIN.replace("\n4", '\n"4'), "line 2 runs on.*quotation mark"),
+        ("a.csv", PLAIN.replace("\n1", '\n"1').strip(), "line 3 runs on.*quotation mark"),
+        ("a.csv", 'S,H,D,notes\n64,4,64,"big\n128,4,64,12"\n256,4,64,', "line 2 runs on.*quotation mark"),
+        ("a.csv", '"' + PLAIN, "quotation mark"),
+        ("a.csv", PLAIN.replace("seqlen", "seqlen (k)"), "line 1 of .*may count in multiples"),
+        ("a.csv", PLAIN.replace("seqlen", "tokens [x1000]"), "line 1 of .*may count in multiples"),
+        ("a.csv", PLAIN.replace("16384", "1.64E+04"), "line 3 of .*rounded by a spreadsheet"),
+        ("a.csv", "S,H,D,BLOCK_SIZE\n128,4,64,128", "may be a kernel's tile"),
+        ("a.csv", f"café\n{PLAIN}".encode("cp1252"), 'in Excel, that is the type "CSV UTF-8"'),
         ("a.csv", " \n", "is empty"),
         ("a.xlsx", "PK", "save it as CSV"),
         ("a.toml", "seqlen = ", "not valid TOML"),
@@ -119,6 +153,7 @@ def test_a_column_that_is_not_read_is_named(read, capsys):
         ("a.toml", "seqlen = []", "has no value"),
         ("config.json", "{", "not valid JSON"),
         ("config.json", '{"format": 1, "results": []}', "not a model's config.json"),
+        ("config.json", '{"num_heads": 8, "head_dim": 64, "state_size": 128}', "state-space model"),
         ("config.json", '{"hidden_size": 64}', "no num_attention_heads"),
         ("config.json", '{"num_attention_heads": [4]}', "must be a whole number"),
     ],
@@ -212,6 +247,54 @@ NEXT = {
 def test_a_models_layers_are_read_from_its_config(read, config, op, names, expected):
     shapes = read(json.dumps(config), "config.json", op)
     assert {tuple(shape.case[name] for name in names.split()) for shape in shapes} == expected
+
+
+BARE = {"hidden_size": 1024, "num_attention_heads": 16}
+DECODER = BARE | {"architectures": ["AnyForCausalLM"]}
+BLOCKS = [{"attention": {"n_heads_in_group": size}} for size in (8, None, 4)]
+SWA = {"hybrid_layer_pattern": [0, 1], "swa_num_key_value_heads": 8, "add_swa_attention_sink_bias": True}
+
+
+@pytest.mark.parametrize(
+    ("config", "names", "expected"),
+    [
+        ({"dim": 4096, "n_heads": 32, "n_kv_heads": 8}, "kv_heads causal", {(8, True)}),
+        (DECODER | {"block_configs": BLOCKS}, "kv_heads", {(2,), (4,)}),
+        (DECODER | {"attn_config": {"attn_type": "multiquery_attention"}}, "kv_heads", {(1,)}),
+        (DECODER | {"multi_query_attention": False, "multi_query_group_num": 1}, "kv_heads", {(16,)}),
+        (DECODER | {"attention_window_size": 2048}, "window_left", {(2047,)}),
+        (DECODER | {"attention_layers": ["global", "local"], "window_size": 256}, "window_left", {(-1,), (255,)}),
+        (DECODER | {"sliding_window": [None, 64, 64]}, "window_left", {(-1,), (63,)}),
+        (DECODER | SWA | {"sliding_window": 9}, "window kv_heads sinks", {(False, 16, False), (True, 8, True)}),
+        (DECODER | {"model_type": "bert", "attention_bias": True, "attention_dropout": 0.1}, "causal", {(True,)}),
+        (DECODER | {"is_causal": False}, "causal", {(False,)}),
+        (BARE | {"attention_window": [512, 512]}, "causal window_left window_right", {(False, 256, 256)}),
+        (BARE | {"architectures": ["Wav2Vec2ForCTC"]}, "causal", {(False,)}),
+        (BARE | {"_class_name": "FluxTransformer2DModel"}, "causal", {(False,)}),
+        (BARE | {"type_vocab_size": 2}, "causal", {(False,)}),
+        (BARE | {"patch_size": 14}, "causal", {(False,)}),
+    ],
+)
+def test_common_spellings_are_read_without_a_warning(read, capsys, config, names, expected):
+    shapes = read(json.dumps(config), "config.json")
+    assert {tuple(shape.case[name] for name in names.split()) for shape in shapes} == expected
+    assert not capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("config", "warning"),
+    [
+        (BARE, 'taken as causal; if that is wrong, add "is_causal": false'),
+        (BARE | {"architectures": ["SiglipModel"], "num_key_value_heads": 16}, "taken as not causal"),
+        (DECODER | {"attention_chunk_size": 8, "kv_groups": 2, "window": None}, ": attention_chunk_size, kv_groups\n"),
+        (DECODER | {"window_size": 8}, ": window_size"),
+        (DECODER | {"attn_type": "dilated"}, ": attn_type"),
+        (DECODER | {"layer_types": ["full_attention", "chunked_attention"]}, ": layers of type chunked_attention"),
+        (DECODER | {"block_configs": [{"attention": {"window_length": 64}}]}, ": window_length"),
+    ],
+)
+def test_what_a_config_leaves_in_doubt_is_named(read, capsys, config, warning):
+    assert read(json.dumps(config), "config.json") and warning in capsys.readouterr().err
 
 
 def test_a_model_says_which_operators_it_has(read):

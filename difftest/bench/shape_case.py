@@ -33,7 +33,15 @@ def case_of(given: Mapping[str, Any], op: str | None) -> Case:
         raise DomainError(f"function {given['function']} and backward {spell(values['backward'])} disagree.")
     if direction and (kind or (op or "").startswith("attention")):
         op = _FUNCTION_OPS.get(kind, "attention")
-    space = space_of(given.get("op") or op or _likeliest(values))
+    op = given.get("op") or op
+    if "block_size" in values:
+        if not op or "page_size" in values or "page_size" not in space_of(op).fields:
+            raise DomainError(
+                "block_size may be a kernel's tile, which is no part of a shape: leave it out."
+                " If it is the page of a KV cache, call it page_size."
+            )
+        values["page_size"] = values.pop("block_size")
+    space = space_of(op or _likeliest(values))
     values |= _lengths(space, {name: values.pop(name) for name in LENGTHS if name in values})
     if kind == "varlen" and space.fields["batch"].legal(batch := values.get("batch", 1)):
         values |= {n: ragged(n[-1], batch, values[n]) for n in space.lengths if isinstance(values[n], int)}

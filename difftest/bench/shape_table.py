@@ -4,7 +4,6 @@ import csv
 import difflib
 import io
 import re
-import sys
 from collections.abc import Iterator, Sequence
 from itertools import islice
 from pathlib import Path
@@ -12,8 +11,7 @@ from typing import Any
 
 from ..errors import DomainError, UsageError
 from ..report.sheets import ABOUT, MEASURED
-from ..text import printable
-from .shape_words import LENGTHS, NAMES, TEXTS, squeezed, value_of
+from .shape_words import LENGTHS, NAMES, TEXTS, is_number, squeezed, value_of, warn
 
 _DELIMITERS = ";\t,|"
 _HEADER_WITHIN = 50
@@ -21,21 +19,28 @@ _NEEDED = {"the length (seqlen)": LENGTHS, "heads": ("heads",), "head_dim": ("he
 _RESULTS = {*map(squeezed, (*ABOUT, *MEASURED)), "", "impl", "fused", "id", "note", "notes", "comment", "unnamed0"}
 _METRIC = re.compile(r".*(latency|tflops|speedup|accuracy|gbps|gbs|ms)")
 _TOTALS = ("total", "average", "mean", "geomean")
+_UNIT = re.compile(r"(?<=\S)\s*[(\[]([^(\[]*)$")
+_MULTIPLE = re.compile(r"\b([km]i?|kilo\w*|thousands?|millions?|log\w*)\b|\d")
+_COUNTS = ("", "n", "count", "number", "int", "tok", "toks", "token", "tokens", "elements", "sequences", "keys")
 
 
 def entries(path: Path, text: str) -> Iterator[tuple[str, dict[str, list[Any]]]]:
     """For each row, its place and its fields."""
     delimiter, start = _find_header(path, text)
     try:
-        (number, header), *rows = islice(_rows(text, delimiter), start, None)
+        rows = list(_rows(text, delimiter))
     except csv.Error as error:
         raise UsageError(f"{path} is not a table: {error}; is a quotation mark left open?") from None
+    number, header = rows[start]
     columns = _columns(f"line {number} of {path}", header)
-    for number, cells in rows:
-        first = next(cell for cell in cells if cell)
-        if cells == header or first.startswith("#") or squeezed(first) in _TOTALS:
-            continue
+    for index, (number, cells) in enumerate(rows):
         place = f"line {number} of {path}"
+        if why := "it is above the header" if index < start else _aside(cells):
+            if _is_full(cells):
+                warn(place, f"passed over, as {why}.")
+            continue
+        if cells == header:
+            continue
         try:
             if entry := _entry(columns, cells, decimal_comma=delimiter != ","):
                 yield place, entry
@@ -43,10 +48,25 @@ def entries(path: Path, text: str) -> Iterator[tuple[str, dict[str, list[Any]]]]
             raise UsageError(f"{place}: {error}") from None
 
 
+def _aside(cells: Sequence[str]) -> str:
+    """Why the row is not a shape, if it is not."""
+    first = next(cell for cell in cells if cell)
+    if first.startswith("#"):
+        return f"{first!r:.40} starts a comment"
+    return f"{first!r:.40} marks a line of totals" * (squeezed(first) in _TOTALS)
+
+
+def _is_full(cells: Sequence[str]) -> bool:
+    """Whether it has numbers enough for a shape."""
+    return sum(bool(re.match(r"\W*\d", part)) for cell in cells for part in _titles(cell)) >= len(_NEEDED)
+
+
 def _rows(text: str, delimiter: str) -> Iterator[tuple[int, list[str]]]:
     """Those that are not blank or a rule, each with the number of its first line."""
-    reader, number = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True), 1
+    reader, number = csv.reader(io.StringIO(text + "\n"), delimiter=delimiter, skipinitialspace=True), 1
     for cells in reader:
+        if any(_is_full(line.split(delimiter)) for cell in cells if "\n" in cell for line in cell.split("\n")):
+            raise csv.Error(f"a cell of line {number} runs on over what look like rows")
         if any(cell.strip("-=:| \t\xa0") for cell in cells):
             yield number, [cell.strip() for cell in cells]
         number = reader.line_num + 1
@@ -54,15 +74,15 @@ def _rows(text: str, delimiter: str) -> Iterator[tuple[int, list[str]]]:
 
 def _find_header(path: Path, text: str) -> tuple[str, int]:
     """The delimiter and the row that name the most fields."""
-    known = {}
+    known, hint = {}, ""
     for delimiter in _DELIMITERS:
         try:
             for index, (_, cells) in enumerate(islice(_rows(text, delimiter), _HEADER_WITHIN)):
                 known[delimiter, index] = len({_field(title) for cell in cells for title in _titles(cell)} - {None})
         except csv.Error:
-            continue
+            hint = " Is a quotation mark left open?"
     if max(known.values(), default=0) < 2:
-        raise UsageError(f"{path} has no line that names its columns, such as batch,seqlen,heads,head_dim.")
+        raise UsageError(f"{path} has no line that names its columns, such as batch,seqlen,heads,head_dim.{hint}")
     return max(known, key=known.__getitem__)
 
 
@@ -72,7 +92,24 @@ def _titles(cell: str) -> list[str]:
 
 
 def _field(title: str) -> str | None:
-    return NAMES.get(squeezed(title)) or NAMES.get(squeezed(re.sub(r"[(\[][^(\[]*$", "", title)))  # less its unit
+    return NAMES.get(squeezed(title)) or NAMES.get(squeezed(_UNIT.sub("", title)))
+
+
+def _check_unit(place: str, title: str, field: str, fields: Sequence[str | None]) -> None:
+    """Numbers are taken as they stand, so what a title has in brackets must not change their meaning."""
+    found = _UNIT.search(title.lower())
+    if not found or not is_number(field) or squeezed(found[1]) in _COUNTS:
+        return
+    named = squeezed(title) in NAMES or NAMES.get(squeezed(found[1])) == field
+    if field == "seqlen_k" and squeezed(found[1]) == "k":  # keys beside queries, or else thousands
+        named = "seqlen_q" in fields
+    if not named and _MULTIPLE.search(found[1]):
+        raise UsageError(
+            f"{place}: the column {title!r:.80} may count in multiples; take the unit out of its title,"
+            " and write each number in full or as 4k."
+        )
+    if not named:
+        warn(place, f"the column {title!r:.80} is read as {field}, with its numbers as they stand.")
 
 
 def _columns(place: str, header: Sequence[str]) -> list[list[str | None]]:
@@ -82,7 +119,9 @@ def _columns(place: str, header: Sequence[str]) -> list[list[str | None]]:
     for title, field in zip(titles, fields, strict=True):
         if field and fields.count(field) > 1:
             raise UsageError(f"{place}: more than one column gives {field}.")
-        if not field and squeezed(title) not in _RESULTS and not _METRIC.fullmatch(squeezed(title)):
+        if field:
+            _check_unit(place, title, field, fields)
+        elif squeezed(title) not in _RESULTS and not _METRIC.fullmatch(squeezed(title)):
             if close := difflib.get_close_matches(squeezed(title)[:40], NAMES, n=1, cutoff=0.85):
                 raise UsageError(f"{place}: unknown column {title!r:.80}; did you mean {NAMES[close[0]]!r}?")
             ignored.append(f"{title!r:.40}")
@@ -91,7 +130,7 @@ def _columns(place: str, header: Sequence[str]) -> list[list[str | None]]:
             others = f"; it does not know {', '.join(ignored)}" * bool(ignored)
             raise UsageError(f"{place}: difftest finds no column for {what}{others}.")
     if ignored:
-        print(printable(f"difftest: {place}: columns left unread: {', '.join(ignored)}"), file=sys.stderr)
+        warn(place, f"columns left unread: {', '.join(ignored)}")
     return [[_field(title) for title in _titles(cell)] for cell in header]
 
 

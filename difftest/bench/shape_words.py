@@ -1,6 +1,7 @@
 """The names and values of a shape's fields, as people write them."""
 
 import re
+import sys
 from collections.abc import Mapping
 from decimal import Decimal
 from typing import Any
@@ -10,6 +11,7 @@ from ..strategies.common import BATCH
 from ..strategies.limits import SPELLINGS
 from ..strategies.space import Field
 from ..strategies.spaces import SPACES
+from ..text import printable
 
 LENGTHS = ("seqlen", "seqlen_q", "seqlen_k")
 TEXTS = ("name", "model", "layer")
@@ -17,6 +19,7 @@ FUNCTIONS = ("fwd", "bwd", "fwd_varlen", "bwd_varlen", "fwd_kvcache")
 
 _FIELDS: dict[str, Field] = {name: f for space in reversed(SPACES.values()) for name, f in space.fields.items()}
 _FIELDS["sliding_window"] = Field("sliding_window", "keys kept, with the query's own", (0,), span=(0, 2**30))
+_FIELDS["block_size"] = _FIELDS["page_size"]  # only where the operator is named, since it may also be a kernel's tile
 _ALIASES = {
     "batch": "b bs bsz z batch_size",
     "seqlen": "s t seq seqlens n_ctx length sequence_length tokens",
@@ -30,7 +33,6 @@ _ALIASES = {
     "causal": "is_causal mask",
     "backward": "bwd mode pass direction",
     "dtype": "data_type",
-    "page_size": "block_size",
     "window_left": "window_size_left",
     "window_right": "window_size_right",
     "op": "operator",
@@ -57,6 +59,10 @@ NAMES: Mapping[str, str] = {
     for alias in (name, *_ALIASES.get(name, "").split())
 }
 """A name with only its letters and digits -> the field that it stands for."""
+
+
+def warn(place: str, doubt: str) -> None:
+    print(printable(f"difftest: {place}: {doubt}"), file=sys.stderr)
 
 
 def field_named(name: str) -> str:
@@ -139,6 +145,8 @@ def _whole(name: str, word: str, decimal_comma: bool = False) -> int:
         )
     spaced = re.sub(r"\s", " ", word)
     number = _number(name, re.sub(r"\D", "", word) if _GROUPED.fullmatch(spaced) else word)
+    if "e+" in word and int(number.as_tuple().exponent) > 0:
+        raise DomainError(f"{name} {word!r} looks rounded by a spreadsheet; write all its digits.")
     if number != int(number):
         raise DomainError(f"{name} takes a whole number, not {word!r:.40}.")
     return int(number)

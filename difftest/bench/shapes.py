@@ -7,7 +7,7 @@ import tomllib
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from itertools import product
+from itertools import pairwise, product
 from pathlib import Path
 from typing import Any
 
@@ -16,9 +16,20 @@ from ..files import read_text
 from ..strategies.case import Case
 from ..strategies.limits import SPELLINGS
 from ..strategies.space import spell
-from . import shape_model, shape_table
+from . import shape_config, shape_model, shape_table
 from .shape_case import case_of, name_of
-from .shape_words import FUNCTIONS, NAMES, TEXTS, alternatives, field_named, is_number, is_switch, squeezed, value_of
+from .shape_words import (
+    FUNCTIONS,
+    NAMES,
+    TEXTS,
+    alternatives,
+    field_named,
+    is_number,
+    is_switch,
+    squeezed,
+    value_of,
+    warn,
+)
 from .suites import Shape
 
 MAX_SHAPES = 10_000
@@ -71,6 +82,14 @@ def _flag(text: str) -> Entry:
             name = _new_field(key, entry) if key or not name else name
             entry.setdefault(name, []).extend(alternatives(name, value))
     return place, entry
+
+
+def _warn_of_split_numbers(place: str, entry: Mapping[str, Sequence[Any]]) -> None:
+    """`16,384` is a sound list, but two values seldom join into a power of two by chance."""
+    for name, values in entry.items():
+        for first, second in pairwise(value for value in values if type(value) is int):
+            if 0 < first < 1000 and 100 <= second < 1000 and (joined := 1000 * first + second).bit_count() == 1:
+                warn(place, f"{name} {first},{second} is read as two values; for one, write {joined}.")
 
 
 def _bare(word: str, before: str) -> tuple[str, str, str]:
@@ -136,12 +155,14 @@ def _model(path: Path, text: str, op: str | None) -> list[Shape]:
         raise UsageError(f"{path} is not valid JSON: {error}.") from None
     if not isinstance(config, dict) or "format" in config:
         raise UsageError(f"{path} is not a model's config.json; other shapes go in a TOML or CSV file.")
-    config = shape_model.flattened(config)
+    config = shape_config.flattened(config)
     with _at(str(path)):
         layers = list(shape_model.entries(config))
     ops = dict.fromkeys(layer["op"] for layer in layers)
     if op and op not in ops:
         raise UsageError(f"the model in {path} has no layer for {op}; it has shapes of {', '.join(ops)}.")
+    for doubt in shape_config.doubts(config):
+        warn(str(path), doubt)
     chosen = [{name: [value] for name, value in layer.items()} for layer in layers if op in (None, layer["op"])]
     suite = f"{config.get('model_type') or path.absolute().parent.name}/{path.name}"
     return _shapes(suite, ((str(path), entry) for entry in chosen), None)
@@ -151,6 +172,7 @@ def _shapes(suite: str, entries: Iterable[Entry], op: str | None) -> list[Shape]
     grids, count = [], 0
     for place, entry in entries:
         grids.append((place, entry))
+        _warn_of_split_numbers(place, entry)
         if (count := count + math.prod(map(len, entry.values()))) > MAX_SHAPES:
             raise UsageError(f"{place}: this makes more than the limit of {MAX_SHAPES:,} shapes.")
     found: dict[tuple[Any, ...], tuple[Case, dict[str, Any]]] = {}
