@@ -220,6 +220,14 @@ def test_an_old_race_that_spoils_other_rows_in_every_call_is_not_new(changed):
     assert (status, result["failures"]) == (0, []) and change["old_cases"]
 
 
+def test_an_old_fault_of_rounding_is_not_new_for_striking_other_values_and_hides_no_real_one(changed):
+    old, new = (kernel(scores=f"s = (s * {unit}).bfloat16().float() / {unit}") for unit in (1, 1.4427))
+    words = *ONE, "--cases=16", "--where=seqlen_k=1", "--where=seqlen_q=1,2", "--where=logits=normal"
+    status, result, change = changed(old, new, *words)
+    assert (status, result["failures"]) == (0, []) and change["old_cases"]
+    assert changed(old, new.replace("return out,", "return out * 1.02,"), *words)[0] == 1
+
+
 RACE = "attend.calls = getattr(attend, 'calls', PHASE) + 1; v = v if attend.calls % 5 else -v"
 
 
@@ -264,7 +272,7 @@ def test_a_mended_bug_is_reported(changed):
 def test_what_the_base_did_and_the_head_does_not_is_new(changed, head, said):
     status, result, _ = changed(kernel(), head, "--fail-fast", "--shrink-budget=0", "--cases=6")
     [failure] = result["failures"]
-    assert status == 1 and said in failure["message"]
+    assert status == 1 and said in failure["message"] and result["failed"]
 
 
 def test_a_head_that_newly_leaves_out_lse_on_request_has_lost_nothing(changed):
@@ -298,6 +306,22 @@ def test_kept_cases_run_first_even_if_the_change_deletes_them(repo, gate):
     assert status == 1 and result["failures"][0]["case"]["scale"] == 0.123
 
 
+def test_a_kept_case_runs_under_the_limits_that_opened_it_or_is_named(repo, gate):
+    case = {"op": "attention", "seqlen_q": 3, "seqlen_k": 5, "head_dim": 16, "head_dim_v": 32, "causal": True}
+    saved = casefile.CaseFile(format=1, case=case, target="kernel.py:attend", where=["head_dim_v!=head_dim"])
+    kept = casefile.save(saved, repo.folder / "tests")
+    kept.rename(kept.with_suffix(".difftest.json"))
+    repo.commit({"kernel.py": kernel()})
+    repo.write({"kernel.py": kernel("if v.shape[-1] != q.shape[-1]: v = -v")})
+    status, result, _ = gate(*QUICK)
+    assert (status, result["failed"], result["failures"][0]["case"]["head_dim_v"]) == (1, 1, 32)
+    status, result, _ = gate(*QUICK, "--where=causal=false")
+    assert status == 0 and "left out a kept case, which is outside causal=false" in result["notes"][0]
+    repo.commit({})
+    status, _, change = gate(*QUICK)
+    assert (status, change["old_cases"]) == (0, 1)
+
+
 def test_a_shape_that_fails_only_at_the_size_to_be_timed_is_new_and_gets_no_time(changed):
     head = kernel("if q.shape[1] == 7 and k.shape[1] == 7 and q.shape[2] == 1: v = -v")
     status, result, change = changed(kernel(), head, *QUICK, SHAPE, "--cases=1", timed=True)
@@ -324,6 +348,18 @@ def test_a_new_kernel_is_checked_alone(repo, gate, files, target):
     repo.write({name: text.format(WRONG) for name, text in files.items()})
     status, result, change = gate(*QUICK, target=target, timed=True)
     assert (status, change["base"]) == (1, "absent") and result["failures"]
+
+
+@pytest.mark.parametrize("target", ["moved.py:attend", "moved:renamed", "kernel.py:renamed"])
+def test_a_moved_or_renamed_kernel_is_compared_with_what_it_was(repo, gate, target):
+    module, name = target.split(":")
+    repo.commit({"kernel.py": WRONG_LSE})
+    repo.git("rm", "-q", "kernel.py")
+    head = kernel(after="lse, out = lse + 1e3, out.detach()").replace("def attend", f"def {name}")
+    repo.write({f"{module.removesuffix('.py')}.py": head})
+    status, result, change = gate("--cases=4", "--shrink-budget=0", target=target)
+    assert (status, change["base"]) == (1, "compared") and "compared with kernel.py:attend" in result["notes"][0]
+    assert change["old"] and {failure["kind"] for failure in result["failures"]} == {"lost"}
 
 
 def test_a_sound_new_kernel_passes_untimed(repo, gate):
@@ -415,6 +451,25 @@ def test_a_shared_build_is_refused_once_its_source_changes(repo, gate):
         UsageError, match=r"csrc/a\.cu changed, and the base would run the head's build of pkg\._struct"
     ):
         gate(*QUICK, target="pkg.kernel:attend")
+
+
+@pytest.mark.parametrize("source", ["made.py.in", "generate.py"])
+def test_generated_code_is_refused_once_its_source_changes(repo, gate, source):
+    files = {"kernel.py": "from made import attend", source: kernel(), ".gitignore": "made.py", "README": ""}
+    repo.commit(files | {"made.py": kernel()})
+    repo.write({"README": "Edited."})
+    assert gate(*QUICK)[0] == 0
+    repo.write({source: WRONG, "made.py": WRONG})
+    with pytest.raises(UsageError, match=rf"{source} changed, and the base would run the head's made\.py"):
+        gate(*QUICK)
+
+
+def test_a_variable_that_names_a_file_of_the_project_names_each_sides_own(repo, gate, monkeypatch):
+    monkeypatch.setenv("TUNING", str(repo.folder / "tuning.txt"))
+    repo.commit({"kernel.py": kernel("v = v * float(open(os.environ['TUNING']).read())"), "tuning.txt": "1"})
+    repo.write({"tuning.txt": "2"})
+    status, _, change = gate(*QUICK)
+    assert (status, change["old_cases"]) == (1, 0)
 
 
 def test_stale_bytecode_does_not_hide_an_edit(repo, gate):

@@ -54,7 +54,7 @@ def by_rows(shares):
 def test_rows_that_were_right_and_are_far_out_are_new_unless_errors_are_erratic():
     head, base = by_rows([99, 0, 0, 0, 0, 0, 99, 99, 99, 99]), by_rows([99] + [0] * 9)
     assert beyond(head, base, 1, erratic=False) and not beyond(head, base, 1, erratic=True)
-    assert spread(head, base, "lse").endswith("not in 4 rows of `lse` that now are; the first is head 5, query 1")
+    assert spread(head, base, "lse").endswith("not in 4 rows of `lse` that now are, from head 5, query 1")
 
 
 @pytest.mark.parametrize("size", [3, 10, 30, 100, 1000])

@@ -23,15 +23,16 @@ class Base:
     def head_side(self, target: Target) -> Side:
         return Side(**vars(target), tree=str(self.root), scratch=str(self.scratch))
 
-    def base_side(self, head: Side) -> Side:
+    def base_side(self, head: Side, former: str = "") -> Side:
+        """`former` is the target's name on the base, if it has another there."""
         side = replace(head, python=self.python or head.python, own_caches=True, installed_first=bool(self.python))
         if not self.checkout:
             return side
         tree = self.checkout.folder
         folder = tree / Path(head.folder).resolve().relative_to(self.root)
         folder.mkdir(parents=True, exist_ok=True)
-        text = head.text
-        if file := file_of(head):
+        text = former or head.text
+        if not former and (file := file_of(head)):
             place, _, attribute = text.rpartition(":")
             twin = tree / file.relative_to(self.root) if file.is_relative_to(self.root) else file
             text = text if (folder / place).resolve() == twin else f"{twin}:{attribute}"

@@ -4,7 +4,7 @@ import contextlib
 import math
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -19,7 +19,9 @@ from ..search import Search
 from ..settings import Settings
 from ..shrink import Finding, Shrinker
 from ..strategies.case import Case
+from ..strategies.limits import violated
 from ..tally import Suspect
+from ..text import describe
 from ..triage import triage
 from ..verdict import Verdict
 from .base import Base
@@ -37,6 +39,7 @@ _WASTE = 0.2
 _ASIDE_SECONDS, _ASIDE_SUSPECTS = 10.0, 6
 """For shrinking what is old, and again what is mended. Neither decides the verdict."""
 _STRICT_TRIES = 40
+_COUNTS = ("passed", "failed", "known", "declined", "unchecked", "unverified")
 
 
 class Comparison(Check):
@@ -102,15 +105,69 @@ class Comparison(Check):
         self._prove()
         backend, domain, folder = self.worker.backend, self.search.domain, Path(self.head.folder)
         name = moved(self.head.text, folder, root_of(folder))
+        outside: dict[tuple[str, ...], list[casefile.CaseFile]] = {}
         for saved in sorted(self.kept, key=lambda each: each.target != name):
             if saved.case["op"] != backend.op or self.search.enough():
                 continue
             cases = [fitted(case, backend) for case in saved.cases()]
             cheap = all(self._may_run(case) and domain.space.cost(case) <= 4 * domain.work for case in cases)
             if cheap or (saved.target == name and all(map(domain.allows, cases))):
-                verdict = self.worker.run_saved(cases, saved.attempts, saved.tuning)
-                self.search.count(cases[-1], verdict, self.worker.history[:-1] or cases[:-1])
+                self._run_kept(saved, cases)
+            elif saved.target == name:
+                outside.setdefault(tuple(saved.where), []).append(saved)
+        for where, group in outside.items():
+            self._replay_under(where, group)
         super()._replay_saved()
+
+    def _run_kept(self, saved: casefile.CaseFile, cases: Sequence[Case]) -> None:
+        assert self.search
+        verdict = self.worker.run_saved(cases, saved.attempts, saved.tuning)
+        self.search.count(cases[-1], verdict, self.worker.history[:-1] or cases[:-1])
+
+    def _replay_under(self, where: tuple[str, ...], group: Sequence[casefile.CaseFile]) -> None:
+        """The limits of the run that found a case may have opened values that no default search has."""
+        assert self.search
+        backend, settings = self.worker.backend, replace(self.settings, where=self.settings.where + where)
+        try:
+            limits = backend.domain(settings).limits
+        except UsageError:
+            limits = self.search.domain.limits
+        taken = []
+        for saved in group:
+            cases = [fitted(case, backend) for case in saved.cases()]
+            if broken := next(filter(None, (violated(backend.space, limits, case) for case in cases)), None):
+                self.result.notes.append(
+                    f"left out a kept case, which is outside {broken}: {describe(dict(cases[-1]))}"
+                )
+            else:
+                taken.append((saved, cases))
+        if taken:
+            with self._apart(settings) as other:
+                for saved, cases in taken:
+                    other._run_kept(saved, cases)
+                other._report_suspects()
+            self.result.failures += other.result.failures
+            self.tally.old += other.tally.old
+            self._count(**{name: getattr(other.result, name) for name in _COUNTS})
+
+    @contextlib.contextmanager
+    def _apart(self, settings: Settings) -> Iterator["Comparison"]:
+        """The same two sides under other settings."""
+        other = Comparison(self.head, self.base, (), settings, self.worker.stop, lambda *_: None)
+        self.worker.close()
+        try:
+            other.load(asked_for=True)
+            if not other.search or bool(other.pair) != bool(self.pair):
+                raise UsageError(f"{self.head.text} could not be loaded a second time.")
+            yield other
+        finally:
+            other.worker.close()
+
+    def _count(self, **counts: int) -> None:
+        """Adds cases that the search did not run."""
+        self.result.cases += sum(counts.values())
+        for name, count in counts.items():
+            setattr(self.result, name, getattr(self.result, name) + count)
 
     def _explore(self, lanes: int, slots: threading.Semaphore) -> None:
         search, ledger = self.search, self.tally
@@ -183,10 +240,12 @@ class Comparison(Check):
     def _find_losses(self, pair: Pair) -> None:
         for case, verdict in exclusions(pair.head, pair.base, pair.shared.interpreted):
             super()._report(Finding(case, verdict, reproduced=True))
+            self._count(failed=1)
         ledger = self.tally
         dropped = [case for case in ledger.rounded if not ledger.base_roundings[case.dtype]]
         if dropped and not self.result.failures:
             self.result.failures += self._under_strict_bounds(dropped)
+            self._count(failed=len(self.result.failures))
         for dtype, before in ledger.base_roundings.items():
             if before and (more := sorted({*self.result.roundings.get(dtype, ())} - before)):
                 self.result.notes.append(f"in {dtype} the head needs {', '.join(more)}, which the base did not")
@@ -194,20 +253,13 @@ class Comparison(Check):
     def _under_strict_bounds(self, cases: list[Case]) -> list[Failure]:
         """The head needed a rounding and the base none. Unless that was luck, some case shows it by a clear margin."""
         assert self.search
-        settings = replace(self.settings, precision="strict", fail_fast=True)
-        strict = Comparison(self.head, self.base, (), settings, self.worker.stop, lambda *_: None)
-        self.worker.close()
-        try:
-            strict.load(asked_for=True)
-            if not strict.search or not strict.pair:
-                raise UsageError(f"{self.head.text} could not be loaded a second time.")
+        with self._apart(replace(self.settings, precision="strict", fail_fast=True)) as strict:
+            assert strict.search and strict.pair
             strict.pair.shared.margin, strict.search.domain = CLEAR_MARGIN, self.search.domain
             for case in cases[:_STRICT_TRIES]:
                 if not strict.search.enough():
                     strict.search.count(case, strict.worker.run(case), ())
             strict._report_suspects()
-        finally:
-            strict.worker.close()
         for failure in strict.result.failures:
             needs = ", ".join(self.result.roundings.get(failure.case["dtype"], ())) or "a rounding"
             failure.patterns.insert(0, f"precision fell from strict to standard: the head needs {needs}")

@@ -9,6 +9,7 @@ from .adapter import only_forwards
 from .base import Base, file_of
 from .origins import Origins
 from .pair import Pair, Shared
+from .renames import predecessor
 from .side import Side
 
 _LACKS_A_NAME = ("importing it raised ImportError: cannot import name", "importing it raised AttributeError: module")
@@ -32,11 +33,15 @@ def open_base(head: Worker, base: Base, notes: list[str]) -> Pair:
     origins = Origins(base.root, checkout, adapters)
     origins.add(origins.head, sources)
     is_new = bool(checkout and name and name not in checkout.base_files)
+    attribute, former = target.location.rpartition(":")[2], ""
+    if checkout and name and name not in adapters and (old := predecessor(checkout, name, attribute)):
+        former, is_new = f"{checkout.folder / old[0]}:{old[1]}", False
+        notes.append(f"compared with {':'.join(old)}, which the change moves or renames")
     if checkout and name and is_new and name not in adapters:
         if not only_forwards(base.root / name):
             raise NoBase(f"{name} is new; if it only wraps a kernel that the base has, name it with --adapter")
         checkout.borrow(name)
-    worker = Worker(base.base_side(target), head.settings, head.stop)
+    worker = Worker(base.base_side(target, former), head.settings, head.stop)
     try:
         _start(worker, head, origins, borrowed=is_new or not name or name in adapters)
         if is_new and not base.python and not origins.base.own.keys() - {name, *adapters}:

@@ -12,6 +12,7 @@ from .checkout import Checkout
 from .side import is_checker, is_installed
 
 _NATIVE = (".c", ".cc", ".cpp", ".cxx", ".cu", ".cuh", ".h", ".hpp", ".hip", ".inl", ".pyx", ".rs", "CMakeLists.txt")
+_TEMPLATES = (".in", ".j2", ".jinja", ".jinja2", ".mako", ".tmpl", ".template")
 _BUILD_FILES = ("setup.py", "pyproject.toml", "CMakeLists.txt", "meson.build")
 _OWN_ENVIRONMENT = "build the base in an environment of its own, and give that as --base-python"
 
@@ -37,8 +38,8 @@ class Origins:
         self.head = Imports("head", root, checkout.head_files if checkout else ())
         self.base = Imports("base", checkout.folder, checkout.base_files) if checkout else Imports("base", root, ())
         # A build leaves new files about, and only a changed file could include a new one.
-        edited = sorted(checkout.changed & checkout.base_files) if checkout else []
-        self._native = [name for name in edited if name.endswith(_NATIVE)]
+        self._edited = sorted(checkout.changed & checkout.base_files) if checkout else []
+        self._native = [name for name in self._edited if name.endswith(_NATIVE)]
         self._changed: dict[str, list[str]] = {}
         for name in checkout.changed if checkout else ():
             self._changed.setdefault(os.path.basename(name), []).append(name)
@@ -53,6 +54,7 @@ class Origins:
                 self._refuse_copy(side, module, path)
                 if side is self.base:
                     self._refuse_shared(module, path)
+                    self._refuse_generated(path)
                 side.every.add(path)
                 if name := side.name_of(path):
                     side.own[name] = module
@@ -109,6 +111,22 @@ class Origins:
                 f"{_some(self._native)} changed, and the base would run the head's build of {module};"
                 f" {_OWN_ENVIRONMENT}."
             )
+
+    def _refuse_generated(self, path: str) -> None:
+        """Code that git ignores is the head's on both sides, so what it was made from must not have changed."""
+        name = self.base.name_of(path) or self.head.name_of(path)
+        if not name or not name.endswith(".py") or name in self.base.files or name in self.head.files:
+            return
+        found = {line.strip() for line in _lines(Path(path))}
+        if name in self.adapters or not any(line.startswith(b"def ") for line in found):
+            return
+        for source in self._edited:
+            shared = found & {line.strip() for line in _lines(self.head.tree / source)}
+            if source.endswith(_TEMPLATES) or 2 * len(shared) > len(found):
+                raise UsageError(
+                    f"{source} changed, and the base would run the head's {name}, which git ignores; if that is not"
+                    f" made from it, name it with --adapter, or else {_OWN_ENVIRONMENT}."
+                )
 
     def _is_built_here(self, module: str) -> bool:
         """By the name of its package, or else by its own name in a build file."""

@@ -14,7 +14,7 @@ from ..replay import fitted
 from ..shrink import Finding
 from ..strategies.case import Case
 from ..strategies.domain import Domain
-from ..verdict import Problem, Verdict
+from ..verdict import FAR, Problem, Verdict
 from ..worker.client import Worker
 from .contrast import Contrast, beyond, loss
 from .origins import Origins
@@ -25,6 +25,7 @@ _NEAR_MISS = 4
 """A base that fails by less than this many bounds passes or fails some cases by luck."""
 _RETRIES = {False: 2, True: 40}
 _STREAK = 20
+_OTHER_SEEDS = 20
 
 Run = Callable[[Mapping[str, str]], Verdict]
 """One more call on one side, with these choices of the autotuner."""
@@ -131,7 +132,8 @@ class Pair(Worker):
             first = self.base.run_saved([*before, theirs], attempts, verdict.tuning)
             if new := self.shared.beyond(verdict, first):
                 by_rows = all(spread(verdict, first, problem.tensor) for problem in new)
-                if not (by_rows and any(moved(first, on_base(verdict.tuning)) for _ in range(min(attempts, _STREAK)))):
+                repeats = (on_base(verdict.tuning) for _ in range(min(attempts, _STREAK) * by_rows))
+                if not any(moved(first, again, new[0].tensor) for again in repeats):
                     return False
             self.shared.erratic = True
             return bool(finding.before) or not self._stands_out(verdict, on_head, on_base)
@@ -172,6 +174,18 @@ class Pair(Worker):
             return False
         return 2 * sum(bool(beyond(worse, on_better(tuning))) for _ in range(_STREAK)) >= _STREAK
 
+    def _beyond_luck(self, case: Case, head: Verdict, new: list[Problem]) -> list[Problem]:
+        """New arithmetic moves an old fault of rounding to other inputs, so the base is tried on other values."""
+        theirs, shares = self.shared.for_base(case), head.shares
+        slight = all(each.kind == "mismatch" and shares.get(each.tensor, FAR) < FAR for each in new)
+        if not (theirs and slight and self.shared.margin > 1):
+            return new
+        for number in range(1, _OTHER_SEEDS + 1):
+            if new:
+                base = self.base.run(theirs.replace(seed=(theirs.seed + number) % 2**32), tuning=head.tuning)
+                new = [each for each in new if shares[each.tensor] > CLEAR_MARGIN * base.shares.get(each.tensor, 0.0)]
+        return new
+
     def _contrast(self, case: Case, head: Verdict, base: Verdict | None) -> Contrast:
         contrast = Contrast(**vars(head), base=base)
         if base is None:
@@ -180,7 +194,7 @@ class Pair(Worker):
         contrast.compile_seconds = max(head.compile_seconds, base.compile_seconds)
         if head.problems and base.status == "unverified":
             return Contrast("unverified", reason=f"the head fails a case, and on the base {base.reason}")
-        new = self.shared.beyond(head, base)
+        new = self._beyond_luck(case, head, self.shared.beyond(head, base))
         contrast.old = [problem for problem in head.problems if problem not in new]
         contrast.patterns = [*filter(None, (spread(head, base, problem.tensor) for problem in new)), *head.patterns]
         if not head.problems and head.status != "unverified":

@@ -22,15 +22,12 @@ def spread(mine: Verdict, other: Verdict, name: str) -> str:
     for axis, size in reversed(rows.sizes):
         rest, index = divmod(rest, size)
         place.insert(0, f"{axis} {index + rows.first_head * (axis == 'head')}")
-    return (
-        f"the base is wrong here too, but not in {lost} rows of `{name}` that now are; the first is {', '.join(place)}"
-    )
+    return f"the base is wrong here too, but not in {lost} rows of `{name}` that now are, from {', '.join(place)}"
 
 
-def moved(first: Verdict, again: Verdict) -> bool:
+def moved(first: Verdict, again: Verdict, name: str) -> bool:
     """Whether two calls of one side went wrong in different rows, as in a race."""
-    flips = {(FAR_OUT, RIGHT), (RIGHT, FAR_OUT)}
-    return first.rows.keys() != again.rows.keys() or any(flips & {*_pairs(first, again, name)} for name in first.rows)
+    return name not in again.rows or not {(FAR_OUT, RIGHT), (RIGHT, FAR_OUT)}.isdisjoint(_pairs(first, again, name))
 
 
 def _pairs(mine: Verdict, other: Verdict, name: str) -> list[tuple[int, int]]:

@@ -30,6 +30,8 @@ class Side(Target):
     retune: bool = False
 
     def load(self, device: str) -> Callable[..., Any]:
+        for old, new in self.redirect:
+            os.environ.update(_pointed_at(Path(new), Path(old)))
         if self.own_caches:
             os.environ.update({name: os.path.join(self.scratch, name.lower()) for name in _KEYED_BY_NAME})
         if self.installed_first:
@@ -49,6 +51,17 @@ def is_installed(path: str) -> bool:
 def is_checker(module: str) -> bool:
     ours = module.partition(".")[0] in ("difftest", "__main__", "__mp_main__")
     return ours and not module.startswith("difftest.examples.")
+
+
+def _pointed_at(base: Path, head: Path) -> dict[str, str]:
+    """The environment's variables, with each path to a file or folder inside the head moved to the base's own."""
+
+    def moved(text: str) -> str:
+        place = Path(os.path.realpath(text))
+        inside = os.path.isabs(text) and head in place.parents
+        return str(twin) if inside and os.path.exists(twin := base / place.relative_to(head)) else text
+
+    return {name: os.pathsep.join(map(moved, value.split(os.pathsep))) for name, value in os.environ.items()}
 
 
 class _Installed:
