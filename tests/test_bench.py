@@ -13,9 +13,10 @@ import pytest
 
 from difftest.bench.peaks import peak_share
 from difftest.bench.run import Request, bench
-from difftest.bench.select import select
+from difftest.bench.select import apart, select, select_changed
 from difftest.bench.stats import median_interval
 from difftest.bench.suites import SUITES, Shape
+from difftest.cli import app
 from difftest.errors import DomainError, Stopped, UsageError
 from difftest.known import Known
 from difftest.operators.attention import Attention
@@ -177,6 +178,70 @@ def test_a_run_resumes_until_its_kernel_changes(measured, tmp_path):
     assert (second.results[0].passed, second.incomplete, len(said)) == (3, [], 2)
     Path(file).write_text(CHEATS.read_text().replace(".to(q.dtype)", ".to(q.dtype) * 2"))
     assert measured("honest", shapes, file, resume=True).results[0].passed == 0
+
+
+def test_a_run_does_not_resume_once_a_file_that_its_kernel_imports_late_has_changed(measured, tmp_path):
+    (file := tmp_path / "lazy.py").write_text(
+        "def f(q, k, v):\n    from late import honest\n    return honest(q, k, v)"
+    )
+    shutil.copy(CHEATS, tmp_path / "late.py")
+    first, second = (measured("f", file=file, resume=True).results[0].rows[0] for _ in range(2))
+    assert first.ms == second.ms is not None
+    (tmp_path / "late.py").write_text(CHEATS.read_text().replace(".to(q.dtype)", ".to(q.dtype) * 2"))
+    assert measured("f", file=file, resume=True).results[0].rows[0].status == "failed"
+
+
+def decoding(**values):
+    values = {"batch": 2, "seqlen_q": 1, "seqlen_k": 96, "page_size": 16, "dtype": "bfloat16"} | values
+    return Shape("own", "decode", complete(space_of("attention_decode"), values), {})
+
+
+def test_a_kernel_that_ignores_its_block_table_gets_no_time_on_pages_in_order(measured):
+    sound, blind = measured("decodes ignores_the_table", [decoding()]).results
+    assert sound.rows[0].ms and sound.rows[0].case["pages"] == "ordered"
+    assert blind.rows[0].status == "failed" and blind.rows[0].failure.case["pages"] == "shuffled"
+
+
+def test_keys_outside_a_window_are_no_traffic(measured):
+    [row] = measured("decodes", [decoding(window=True, window_left=7, window_right=0)]).results[0].rows
+    q_and_out, keys_and_values, lengths_and_table = 2 * 2 * 64 * 2, 2 * 2 * 8 * 64 * 2, 2 * 4 + 2 * 6 * 4
+    assert row.gbps * row.ms * 1e6 == pytest.approx(q_and_out + keys_and_values + lengths_and_table)
+
+
+def test_graphs_on_a_cpu_are_wrong_usage_and_no_fault_of_the_kernel(measured):
+    with pytest.raises(UsageError, match="--graphs needs a GPU"):
+        measured("honest", graphs=True)
+
+
+def test_a_dtype_need_only_suit_the_shapes_that_are_taken():
+    shapes, fp8 = SUITES["fa4"].shapes(), "float8_e4m3fn"
+    taken = select_changed(shapes, None, apart(["function=fwd and head_dim=128"]), dtype=fp8)
+    assert [each.case.dtype for each in taken] == [fp8] * 12
+    with pytest.raises(DomainError, match="backward=false"):
+        select_changed(shapes, None, [], dtype=fp8)
+
+
+@pytest.mark.parametrize(
+    ("words", "cause"),
+    [
+        ("bench k.py:f --shape=seqlen=8 --json=k.py", "which this command reads"),
+        ("bench k.py:f --shapes=s.toml --json=./s.toml", "which this command reads"),
+        ("check k.py:f --json=k.py", "which this command reads"),
+        ("gate k.py:f --base=main --markdown=k.py", "which this command reads"),
+        ("gate k.py:f --base=main --markdown=a --junit=a", "named for two outputs"),
+        ("replay case.json k.py:f --json=case.json", "which this command reads"),
+        ("bench k.py:f --shape=seqlen=8 --dtype=fp16 --dtype=bf16", "takes one name"),
+    ],
+)
+def test_no_input_or_flag_is_silently_overwritten(words, cause, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("HYPOTHESIS_STORAGE_DIRECTORY", str(tmp_path / "hypothesis"))
+    files = {"k.py": "", "s.toml": "seqlen = 8", "case.json": '{"format": 1, "case": {"op": "attention"}}'}
+    for name, text in files.items():
+        Path(name).write_text(text)
+    with pytest.raises(UsageError, match=cause):
+        app(words.split(), standalone_mode=False)
+    assert {name: Path(name).read_text() for name in files} == files
 
 
 @pytest.mark.gpu

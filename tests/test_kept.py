@@ -7,6 +7,8 @@ from pathlib import Path
 
 import pytest
 
+from difftest import casefile
+from difftest.cli import app
 from difftest.commands.keep import keep
 from difftest.errors import UsageError
 from difftest.kept import kept_cases
@@ -173,3 +175,13 @@ def test_only_a_missing_built_in_backend_is_a_skip(project, capsys):
     printed = capsys.readouterr().out
     assert "kept cases: 2 failed, 1 passed, 1 skipped" in printed
     assert "is a damaged case file" in printed and "outside what sdpa.math takes" in printed
+
+
+def test_replay_suggests_the_target_as_it_is_named_from_here(tmp_path, monkeypatch):
+    (tmp_path / "pkg").mkdir()
+    (tmp_path / "pkg" / "k.py").touch()
+    saved = casefile.CaseFile(format=1, case={"op": "attention"}, target="pkg/k.py:f")
+    path = casefile.save(saved, tmp_path / ".difftest" / "cases")
+    monkeypatch.chdir(tmp_path / "pkg")
+    with pytest.raises(UsageError, match=r"\.json k\.py:f$"):
+        app(["replay", str(path)], standalone_mode=False)

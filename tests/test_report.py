@@ -379,7 +379,7 @@ def test_the_command_exits_with_the_verdict_and_never_overwrites_a_record(tmp_pa
     path.write_text(msgspec.json.encode(shard(1)).decode(), encoding="utf-16")
     run = report(path, "--markdown", "-")
     assert run.exit_code == 3 and run.stdout.startswith("## difftest: INCOMPLETE")
-    with pytest.raises(UsageError, match="would overwrite"):
+    with pytest.raises(UsageError, match="which this command reads"):
         report(path, "--html", path)
 
 

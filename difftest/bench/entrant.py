@@ -20,7 +20,7 @@ from .suites import Shape
 
 _WHEN_TIMED = "right when first verified, and wrong while being timed: it reuses an answer, or leaves work unfinished"
 _STALE_INPUTS = "its set-up copies the inputs, so its timed calls could not each be given new ones"
-_GENTLER_PROBE = "it was timed after a needle probe with a low beta, since the usual one meets a known failure"
+_GENTLER_PROBE = "it was timed after a gentler needle probe, since the usual one meets a known failure"
 
 
 class Entrant:

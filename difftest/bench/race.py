@@ -104,7 +104,8 @@ def _verified(worker: Worker, case: Case, options: dict[str, bool]) -> Lap:
 
 def _probe(case: Case, worker: Worker) -> Case:
     """The same shape, with as many of its operator's needles as the backend takes."""
-    for name, value in worker.backend.space.needles.items():
+    paging = {"pages": "shuffled"} if case.get("pages") == "ordered" else {}  # or the block table need not be read
+    for name, value in {**worker.backend.space.needles, **paging}.items():
         if worker.domain.allows(changed := case.replace(**{name: value})):
             case = changed
     return case
@@ -112,7 +113,7 @@ def _probe(case: Case, worker: Worker) -> Case:
 
 def _way_out(lap: Lap, case: Case, worker: Worker) -> tuple[Case, Known] | None:
     """A gentler probe, if the first met a known failure that neither it nor the shape itself would."""
-    gentler = lap.case.replace(**worker.backend.space.gentler)
+    gentler = lap.case.replace(**worker.backend.space.gentler, **({"pages": case.pages} if "pages" in case else {}))
     if not lap.verdict.problems or gentler == lap.case or not worker.domain.allows(gentler):
         return None
     beside = [each for each in worker.known if not (each.covers(case) or each.covers(gentler))]

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from .. import files
 from ..errors import Stopped, UsageError, unknown
-from ..record import Record, Result, Row
+from ..record import Record, Row
 from ..settings import Settings
 from ..strategies.common import CPU_WORK
 from ..strategies.spaces import space_of
@@ -70,7 +70,10 @@ class _Run:
                 f"--baseline must be one of the backends that run: {unknown('name', request.baseline, names)}"
             )
         self.shapes = [shape for shape in request.shapes if self._takers(shape)]
-        plan = fingerprint([each.worker for each in self.entrants], self.shapes, settings, request.graphs)
+        workers = [each.worker for each in self.entrants]
+        if request.graphs and any(worker.backend.device == "cpu" for worker in workers):
+            raise UsageError("--graphs needs a GPU, and these kernels run on the CPU.")
+        plan = fingerprint(workers, self.shapes, settings, request.graphs, request.seconds)
         self.record = Record(command=request.command, results=[each.result for each in every], plan=plan)
         self.journal = Journal(self.record, settings, request.json)
         for each in self.entrants:
@@ -86,6 +89,8 @@ class _Run:
         try:
             while left and time.monotonic() - started < (self.settings.budget or float("inf")):
                 rows = self._rows(left[0])
+                for each in rows:
+                    self.journal.note_imports(each.worker)
                 for each, row in rows.items():
                     each.add(row)
                 shape = left.pop(0)
@@ -115,11 +120,12 @@ class _Run:
 
     def _resumed(self) -> list[Shape]:
         """The shapes still to run. One that could not be judged, or did not fit, is run again on every backend."""
-        if not self.request.resume:
-            if kept := self.journal.set_aside():
-                self.say(f"an unfinished run is kept as {kept}; --resume would have gone on from it")
+        resume = self.request.resume
+        earlier = {result.backend: result for result in (self.journal.earlier() if resume else ())}
+        if not earlier and (kept := self.journal.set_aside()):
+            self.say(f"an unfinished run is kept as {kept}" + "; --resume would have gone on from it" * (not resume))
+        if not resume:
             return list(self.shapes)
-        earlier: dict[str, Result] = {result.backend: result for result in self.journal.earlier()}
         rows = {(name, row.suite, row.name): row for name, result in earlier.items() for row in result.rows}
         left = []
         for shape in self.shapes:

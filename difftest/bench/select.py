@@ -40,9 +40,25 @@ def select(shapes: Sequence[Shape], op: str | None, where: Sequence[str]) -> lis
     return chosen
 
 
-def changed(shapes: Sequence[Shape], **changes: object) -> list[Shape]:
+def select_changed(shapes: Sequence[Shape], op: str | None, where: Sequence[str], **changes: object) -> list[Shape]:
+    """Limits apply to the shapes as changed. One that cannot be changed so is an error only if it is selected."""
     changes = {name: value for name, value in changes.items() if value is not None}
-    return [replace(shape, case=complete(space_of(shape.case.op), {**shape.case, **changes})) for shape in shapes]
+
+    def changed(shape: Shape) -> Shape:
+        return replace(shape, case=complete(space_of(shape.case.op), {**shape.case, **changes}))
+
+    def if_possible(shape: Shape) -> Shape:
+        try:
+            return changed(shape)
+        except DomainError:
+            return shape
+
+    return [changed(shape) for shape in select([if_possible(shape) for shape in shapes], op, where)]
+
+
+def apart(where: Sequence[str]) -> list[str]:
+    """Each side of an `and`, since one may be a limit and the other a label."""
+    return [part for text in where for part in ([text] if " if " in text else text.split(" and "))]
 
 
 def limits_among(where: Sequence[str], op: str) -> tuple[str, ...]:

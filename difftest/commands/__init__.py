@@ -5,6 +5,8 @@ All are imported for `--help`, so a command imports torch and Hypothesis inside 
 
 import shlex
 import sys
+from collections.abc import Iterable
+from os.path import realpath
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -12,7 +14,9 @@ import typer
 from typer import Option
 
 from .. import files
+from ..errors import UsageError
 from ..record import Record, Result, exit_status
+from ..targets import Target
 from ..terminal import Terminal
 
 Device = Annotated[str | None, Option(metavar="cpu|cuda|cuda:N", help="Default: a GPU if there is one.")]
@@ -28,9 +32,19 @@ Python = Annotated[
 ]
 
 
-def check_outputs(*paths: Path | None) -> None:
+def check_outputs(*paths: Path | None, reads: Iterable[Path] = ()) -> None:
+    """Refuses one that cannot be written, or that would replace a file which the command `reads`, or another output."""
+    taken = {realpath(x / "config.json" if x.is_dir() else x): "this command reads" for x in reads}
     for path in filter(None, paths):
+        if realpath(path) in taken:
+            raise UsageError(f"cannot write {path}, which {taken[realpath(path)]}.")
         files.check_writable(path)
+        if path.is_file() or not path.exists():
+            taken[realpath(path)] = "is named for two outputs"
+
+
+def files_of(targets: Iterable[Target]) -> list[Path]:
+    return [Path(each.folder, place) for each in targets if (place := each.text.rpartition(":")[0]).endswith(".py")]
 
 
 def finish(results: list[Result], terminal: Terminal, json: Path | None, **about: Any) -> None:

@@ -15,7 +15,7 @@ from ..settings import Settings
 from ..targets import targets_for
 from ..terminal import Terminal
 from ..text import describe, printable
-from . import CompileTimeout, Device, Json, Oracle, Precision, Python, Timeout, check_outputs, command_line
+from . import CompileTimeout, Device, Json, Oracle, Precision, Python, Timeout, check_outputs, command_line, files_of
 
 EPILOG = "\n".join(["\b", "Suites:", *(f"  {name:<13}{suite.about}" for name, suite in SUITES.items())])
 
@@ -33,7 +33,7 @@ def bench(
     ] = None,
     op: Annotated[str | None, Option(metavar="NAME", help="What the function computes. Default: the shapes'.")] = None,
     where: Annotated[list[str] | None, Option(metavar="LIMIT", help="Take only these shapes; repeatable.")] = None,
-    dtype: Annotated[str | None, Option(metavar="NAME", help="In place of the shapes' own.")] = None,
+    dtype: Annotated[list[str] | None, Option(metavar="NAME", help="In place of the shapes' own.")] = None,
     mode: Annotated[str | None, Option(metavar="fwd|bwd|both", help="Take only shapes of this pass.")] = None,
     show: Annotated[bool, Option("--list", help="Print the shapes, and run nothing.")] = False,
     baseline: Annotated[str | None, Option(metavar="NAME", help="For speed-ups. Default: the suite's.")] = None,
@@ -60,7 +60,7 @@ def bench(
     given: dict[str, Any] = {name: value for name, value in locals().items() if name in _SETTINGS}
     from ..bench.run import Request
     from ..bench.run import bench as run
-    from ..bench.select import changed, gathered, select
+    from ..bench.select import apart, gathered, select_changed
     from ..report.terminal import row_lines
 
     settings = settings_for(Path.cwd(), **given)
@@ -68,9 +68,9 @@ def bench(
         raise UsageError("--dtype takes one name here; run the benchmark once for each.")
     chosen = gathered(suite or [], shape or [], shapes or [], settings)
     notes = _override_note(chosen, settings.dtype[0]) if dtype else ()
-    chosen = changed(chosen, dtype=settings.dtype[0] if dtype else None, seed=seed)
-    limits = [*(where or ()), *{"fwd": ["backward=false"], "bwd": ["backward=true"]}.get(mode or "", ())]
-    chosen = select(chosen, op, limits)
+    where = apart(where or ())
+    limits = [*where, *{"fwd": ["backward=false"], "bwd": ["backward=true"]}.get(mode or "", ())]
+    chosen = select_changed(chosen, op, limits, dtype=settings.dtype[0] if dtype else None, seed=seed)
     if show:
         print(*(printable(f"{each.name}: {each.case.op}, {describe(dict(each.case))}") for each in chosen), sep="\n")
         return
@@ -78,10 +78,10 @@ def bench(
     entered = list(dict.fromkeys(target for name in ops for target in targets_for(targets, settings, name)))
     if not entered:
         raise Unavailable(f"no built-in backend computes {' or '.join(ops)}; name a target.")
-    check_outputs(json)
+    check_outputs(json, reads=[*files_of(entered), *(shapes or ())])
     settings = replace(settings, budget=budget)  # the configured one is for a search
     request = Request(
-        chosen, tuple(where or ()), bool(targets), baseline, graphs, seconds, resume, json, command_line(), notes
+        chosen, tuple(where), bool(targets), baseline, graphs, seconds, resume, json, command_line(), notes
     )
     record = run(entered, settings, request, lambda line: print(printable(line), flush=True))
     print("", *row_lines(record.results), sep="\n")

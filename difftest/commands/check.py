@@ -15,7 +15,20 @@ from ..settings import Settings
 from ..strategies.spaces import SPACES
 from ..targets import Target, targets_for
 from ..terminal import Terminal
-from . import CompileTimeout, Device, Jobs, Json, Oracle, Precision, Python, Seed, Timeout, check_outputs, finish
+from . import (
+    CompileTimeout,
+    Device,
+    Jobs,
+    Json,
+    Oracle,
+    Precision,
+    Python,
+    Seed,
+    Timeout,
+    check_outputs,
+    files_of,
+    finish,
+)
 
 _PLANNING = (
     *("seed", "cases", "budget", "op", "dtype", "where", "mode", "extreme", "large"),
@@ -97,7 +110,7 @@ def check(
         "HYPOTHESIS_STORAGE_DIRECTORY", str(settings.out / "hypothesis")
     )  # and not the working folder
     chosen = targets_for(targets, settings, op)
-    check_outputs(json)
+    check_outputs(json, reads=files_of(chosen))
     with Terminal() as terminal:
         results = run(chosen, settings, terminal.progress, asked_for=bool(targets), insisted_op=op)
     about: dict[str, Any] = {"incomplete": ["the run was interrupted"] * (exit_status(results) == 130)}

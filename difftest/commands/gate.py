@@ -16,7 +16,19 @@ from ..settings import Settings
 from ..targets import interpreter, targets_for
 from ..terminal import Terminal
 from ..text import printable
-from . import CompileTimeout, Device, Jobs, Json, Precision, Python, Seed, Timeout, check_outputs, command_line
+from . import (
+    CompileTimeout,
+    Device,
+    Jobs,
+    Json,
+    Precision,
+    Python,
+    Seed,
+    Timeout,
+    check_outputs,
+    command_line,
+    files_of,
+)
 
 EPILOG = "Exit status: 0 nothing new and no slow-down, 1 either, 2 wrong usage, 3 too little could be compared."
 
@@ -81,7 +93,7 @@ def gate(
     to_time = (
         gathered(suite or [], shape or [], shapes or [], settings) if suite or shape or shapes or settings.suite else []
     )
-    check_outputs(json, markdown, junit)
+    check_outputs(json, markdown, junit, reads=[*files_of(chosen), *(adapter or ()), *(shapes or ())])
     with Terminal() as terminal:
         record = run(
             chosen,

@@ -5,7 +5,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from .. import casefile
+from .. import casefile, kept
 from ..config import settings_for
 from ..errors import UsageError
 from ..replay import replay as run_again
@@ -13,7 +13,7 @@ from ..replay import target_for
 from ..targets import targets_for
 from ..terminal import Terminal
 from ..text import printable
-from . import CompileTimeout, Device, Json, Precision, Timeout, check_outputs, finish
+from . import CompileTimeout, Device, Json, Precision, Timeout, check_outputs, files_of, finish
 
 
 def replay(
@@ -34,7 +34,6 @@ def replay(
     saved = casefile.load(case_file)
     if op not in (None, saved.case["op"]):
         raise UsageError(f"{case_file} is a case of {saved.case['op']}, not of {op}.")
-    check_outputs(json)
     settings = settings_for(
         Path.cwd(),
         device=device,
@@ -45,7 +44,10 @@ def replay(
         python=python,
         out=out,
     )
+    here = Path.cwd()
+    saved.target = kept.moved(saved.target, kept.found_from(saved.target, case_file.absolute(), here), here)
     chosen = targets_for([target_for(saved, case_file, target)], settings)[0]
+    check_outputs(json, reads=[case_file, *files_of([chosen])])
     replayed = run_again(saved, case_file, chosen, settings, script=script, sanitize=sanitize)
     if replayed.printed and not any(failure.detail == replayed.printed for failure in replayed.result.failures):
         print(printable(replayed.printed))

@@ -1,8 +1,7 @@
 """`difftest report`."""
 
 import sys
-from collections.abc import Callable, Mapping, Sequence
-from os.path import realpath
+from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated
 
@@ -44,7 +43,9 @@ def report(
         raise UsageError("--csv-form needs --csv FILE.")
     given = {"markdown": markdown, "html": html, "csv": csv, "junit": junit, "json": json}
     wanted = {name: path for name, path in given.items() if path}
-    _check_paths(wanted, runs)
+    if list(wanted.values()).count(_STDOUT) > 1:
+        raise UsageError("standard output is named for two outputs.")
+    check_outputs(*(path for path in wanted.values() if path != _STDOUT), reads=runs)
     record = merge.merged(each for path in runs for each in load.load(path))
     writers: dict[str, Callable[[], bytes]] = {
         "markdown": lambda: to_markdown(record).encode(),
@@ -61,12 +62,3 @@ def report(
     if _STDOUT not in wanted.values():
         print("\n".join(terminal.lines(record)))
     raise typer.Exit(merge.status(record))
-
-
-def _check_paths(wanted: Mapping[str, Path], runs: Sequence[Path]) -> None:
-    taken = {realpath(path): "one of the records to read" for path in runs}
-    for name, path in wanted.items():
-        if realpath(path) in taken:
-            raise UsageError(f"--{name} would overwrite {path}, which is {taken[realpath(path)]}.")
-        taken[realpath(path)] = f"also given to --{name}"
-    check_outputs(*(path for path in wanted.values() if path != _STDOUT))

@@ -158,3 +158,16 @@ def runs_out_of_memory(q, k, v):
 @difftest.backend(op="attention", where=["head_dim=128"])
 def only_wide_heads(q, k, v):
     return honest(q, k, v)
+
+
+@difftest.backend(op="attention_decode")
+def decodes(q, k_cache, v_cache, cache_seqlens, block_table, window=None):
+    """For one query, and sequences of one length."""
+    stop = int(cache_seqlens[0])
+    seen = slice(stop - 1 - window[0] if window else 0, stop)
+    return honest(q, *(x[block_table.long()].flatten(1, 2)[:, seen] for x in (k_cache, v_cache)))
+
+
+@difftest.backend(op="attention_decode")
+def ignores_the_table(q, k_cache, v_cache, cache_seqlens, block_table):
+    return decodes(q, k_cache, v_cache, cache_seqlens, torch.arange(block_table.numel()).view_as(block_table))
