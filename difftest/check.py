@@ -175,6 +175,10 @@ class Check:
         cases = saved.cases()
         if self.search.enough() or not all(map(self._may_run, cases)):
             return None
+        return self._run_and_count(saved, cases)
+
+    def _run_and_count(self, saved: casefile.CaseFile, cases: Sequence[Case]) -> Verdict:
+        assert self.search
         verdict = self.worker.run_saved(cases, saved.attempts, saved.tuning)
         self.search.count(cases[-1], verdict, self.worker.history[:-1] or cases[:-1])
         return verdict

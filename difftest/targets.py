@@ -141,6 +141,10 @@ def interpreter(program: str) -> str:
     return os.path.abspath(found)
 
 
+def is_installed(path: str) -> bool:
+    return "/site-packages/" in path or "/dist-packages/" in path
+
+
 def _unknown_target(text: str) -> str:
     close = unknown("target", text, [*BUILT_IN, *installed()])
     forms = "name one that `difftest backends` lists, or file.py:function, or package.module:function."

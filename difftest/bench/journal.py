@@ -14,6 +14,7 @@ from .. import files
 from ..errors import Unavailable
 from ..record import Record, Result
 from ..settings import Settings
+from ..targets import is_installed
 from ..worker.client import Worker
 from .suites import Shape
 
@@ -33,7 +34,7 @@ def fingerprint(workers: Sequence[Worker], shapes: Sequence[Shape], settings: Se
 
 def _imported(worker: Worker) -> set[str]:
     own = (file for name, file in worker.sources().items() if name.partition(".")[0] not in ("torch", "difftest"))
-    return {file for file in own if "-packages/" in file or not file.startswith(sysconfig.get_path("stdlib"))}
+    return {file for file in own if is_installed(file) or not file.startswith(sysconfig.get_path("stdlib"))}
 
 
 def _stamp(file: str) -> str:

@@ -6,9 +6,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from ..errors import UsageError
-from ..targets import Target
+from ..targets import Target, is_installed
 from .checkout import Checkout, top_of
-from .side import Side, is_installed
+from .side import Side
 
 
 @dataclass(frozen=True)

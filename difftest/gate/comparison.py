@@ -112,17 +112,12 @@ class Comparison(Check):
             cases = [fitted(case, backend) for case in saved.cases()]
             cheap = all(self._may_run(case) and domain.space.cost(case) <= 4 * domain.work for case in cases)
             if cheap or (saved.target == name and all(map(domain.allows, cases))):
-                self._run_kept(saved, cases)
+                self._run_and_count(saved, cases)
             elif saved.target == name:
                 outside.setdefault(tuple(saved.where), []).append(saved)
         for where, group in outside.items():
             self._replay_under(where, group)
         super()._replay_saved()
-
-    def _run_kept(self, saved: casefile.CaseFile, cases: Sequence[Case]) -> None:
-        assert self.search
-        verdict = self.worker.run_saved(cases, saved.attempts, saved.tuning)
-        self.search.count(cases[-1], verdict, self.worker.history[:-1] or cases[:-1])
 
     def _replay_under(self, where: tuple[str, ...], group: Sequence[casefile.CaseFile]) -> None:
         """The limits of the run that found a case may have opened values that no default search has."""
@@ -144,7 +139,7 @@ class Comparison(Check):
         if taken:
             with self._apart(settings) as other:
                 for saved, cases in taken:
-                    other._run_kept(saved, cases)
+                    other._run_and_count(saved, cases)
                 other._report_suspects()
             self.result.failures += other.result.failures
             self.tally.old += other.tally.old

@@ -8,8 +8,9 @@ from functools import cache
 from pathlib import Path
 
 from ..errors import UsageError
+from ..targets import is_installed
 from .checkout import Checkout
-from .side import is_checker, is_installed
+from .side import is_checker
 
 _NATIVE = (".c", ".cc", ".cpp", ".cxx", ".cu", ".cuh", ".h", ".hpp", ".hip", ".inl", ".pyx", ".rs", "CMakeLists.txt")
 _TEMPLATES = (".in", ".j2", ".jinja", ".jinja2", ".mako", ".tmpl", ".template")

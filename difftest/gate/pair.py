@@ -131,8 +131,9 @@ class Pair(Worker):
             on_head, on_base = partial(self.head.run, case, "check"), partial(self.base.run, theirs, "check")
             first = self.base.run_saved([*before, theirs], attempts, verdict.tuning)
             if new := self.shared.beyond(verdict, first):
-                by_rows = all(spread(verdict, first, problem.tensor) for problem in new)
-                repeats = (on_base(verdict.tuning) for _ in range(min(attempts, _STREAK) * by_rows))
+                if not all(spread(verdict, first, problem.tensor) for problem in new):
+                    return False
+                repeats = (on_base(verdict.tuning) for _ in range(min(attempts, _STREAK)))
                 if not any(moved(first, again, new[0].tensor) for again in repeats):
                     return False
             self.shared.erratic = True
@@ -176,14 +177,15 @@ class Pair(Worker):
 
     def _beyond_luck(self, case: Case, head: Verdict, new: list[Problem]) -> list[Problem]:
         """New arithmetic moves an old fault of rounding to other inputs, so the base is tried on other values."""
-        theirs, shares = self.shared.for_base(case), head.shares
+        shares = head.shares
         slight = all(each.kind == "mismatch" and shares.get(each.tensor, FAR) < FAR for each in new)
-        if not (theirs and slight and self.shared.margin > 1):
+        if not (new and slight and self.shared.margin > 1 and (theirs := self.shared.for_base(case))):
             return new
         for number in range(1, _OTHER_SEEDS + 1):
-            if new:
-                base = self.base.run(theirs.replace(seed=(theirs.seed + number) % 2**32), tuning=head.tuning)
-                new = [each for each in new if shares[each.tensor] > CLEAR_MARGIN * base.shares.get(each.tensor, 0.0)]
+            base = self.base.run(theirs.replace(seed=(theirs.seed + number) % 2**32), tuning=head.tuning)
+            new = [each for each in new if shares[each.tensor] > CLEAR_MARGIN * base.shares.get(each.tensor, 0.0)]
+            if not new:
+                break
         return new
 
     def _contrast(self, case: Case, head: Verdict, base: Verdict | None) -> Contrast:

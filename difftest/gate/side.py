@@ -13,7 +13,7 @@ from pathlib import Path
 from types import CodeType
 from typing import Any
 
-from ..targets import Target
+from ..targets import Target, is_installed
 
 _KEYED_BY_NAME = ("TORCH_EXTENSIONS_DIR", "TORCHINDUCTOR_CACHE_DIR", "FLASHINFER_WORKSPACE_BASE")
 """Caches that could hand one side the other's build. Triton's is keyed by the source, so it is shared."""
@@ -42,10 +42,6 @@ class Side(Target):
         function = super().load(device)
         sys.meta_path.insert(0, _Checker())
         return function
-
-
-def is_installed(path: str) -> bool:
-    return "/site-packages/" in path or "/dist-packages/" in path
 
 
 def is_checker(module: str) -> bool:

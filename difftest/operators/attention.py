@@ -36,6 +36,22 @@ def _jumped(probe: Probe, control: Probe) -> set[str]:
     return {name for name in ("out", "dv") if probe.errors.get(name, 0) > 3 * control.errors.get(name, math.inf)}
 
 
+def _reaches(case: Case) -> Iterator[tuple[int, Tensor, Tensor]]:
+    """For each pair of lengths: how many sequences have it, and where the keys of each query start and stop."""
+    shapes = Counter(zip(lengths_of(case, "seqlen_q"), lengths_of(case, "seqlen_k"), strict=True))
+    left, right = case.get("window_left", -1), 0 if case.causal else case.get("window_right", -1)
+    for (queries, keys), count in shapes.items():
+        position = torch.arange(queries) + (keys - queries if case.alignment == "bottom_right" else 0)
+        first = (position - left).clamp(min=0) if left >= 0 else 0 * position
+        stop = (position + right + 1).clamp(max=keys) if right >= 0 else torch.full_like(position, keys)
+        yield count, first, stop
+
+
+def keys_seen(case: Case) -> int:
+    """By any query, in all sequences."""
+    return sum(count * max(0, int(stop[-1] - first[0])) for count, first, stop in _reaches(case) if len(first))
+
+
 class Attention(Operator):
     op = "attention"
     positional: tuple[str, ...] = ("q", "k", "v")
@@ -196,13 +212,7 @@ class Attention(Operator):
         return exact_source(case, declared)
 
     def flops(self, case: Case) -> float:
-        shapes = Counter(zip(lengths_of(case, "seqlen_q"), lengths_of(case, "seqlen_k"), strict=True))
-        left, right, pairs = case.get("window_left", -1), 0 if case.causal else case.get("window_right", -1), 0
-        for (queries, keys), count in shapes.items():
-            position = torch.arange(queries) + (keys - queries if case.alignment == "bottom_right" else 0)
-            first = (position - left).clamp(min=0) if left >= 0 else 0 * position
-            stop = (position + right + 1).clamp(max=keys) if right >= 0 else keys
-            pairs += count * int((stop - first).clamp(min=0).sum())
+        pairs = sum(count * int((stop - first).clamp(min=0).sum()) for count, first, stop in _reaches(case))
         return 2.0 * pairs * case.heads * (case.head_dim + case.head_dim_v)
 
     def _value_width(self, arguments: Mapping[str, Tensor]) -> int:

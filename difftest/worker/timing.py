@@ -9,8 +9,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from ..strategies.case import Case
-from ..strategies.common import lengths_of
+from ..operators.attention import keys_seen
 from ..verdict import Cost, Timing, Verdict
 from .call import Call
 from .clocks import Step, clock_for, top_rates
@@ -154,7 +153,7 @@ class Stopwatch:
         call = self.call
         unused = set(call.incoming.values()) - set(call.used_gradients)
         sizes = [
-            _keys_seen(call.case) * x[0, 0].nbytes if name.endswith("_cache") else x.nbytes
+            keys_seen(call.case) * x[0, 0].nbytes if name.endswith("_cache") else x.nbytes
             for name, x in call.values.items()
             if name not in unused
         ]
@@ -177,16 +176,3 @@ class Stopwatch:
         except RuntimeError as error:
             raise NotCapturable(str(error).splitlines()[0]) from None
         self._forward = forward.replay
-
-
-def _keys_seen(case: Case) -> int:
-    """By any query, in all sequences."""
-    left, right, count = case.get("window_left", -1), 0 if case.causal else case.get("window_right", -1), 0
-    for queries, keys in zip(lengths_of(case, "seqlen_q"), case.seqlen_k, strict=True):
-        start = keys - queries if case.alignment == "bottom_right" else 0
-        first, stop = (
-            max(0, start - left) if left >= 0 else 0,
-            min(keys, start + queries + right) if right >= 0 else keys,
-        )
-        count += max(0, stop - first) if queries else 0
-    return count
