@@ -74,7 +74,10 @@ class Known:
         total = self.kind in ("mismatch", *_FATAL) and not (
             self.outputs or self.nonfinite or self.message or self.stale
         )
-        return total and not any(domain.narrowed([limit.negated()]) for limit in parse(domain.space, self.where))
+        return total and self.encloses(domain)
+
+    def encloses(self, domain: Domain) -> bool:
+        return not any(domain.narrowed([limit.negated()]) for limit in parse(domain.space, self.where))
 
     def explains(self, case: Case, problem: Problem) -> bool:
         kinds = (self.kind, "mismatch") if self.kind == "nan_padding" and case.poison == "nan" else (self.kind,)

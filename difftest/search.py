@@ -54,24 +54,26 @@ class Search:
 
     def first_contact(self) -> None:
         """The plainest calls show whether the kernel has a backward pass, and whether Triton is interpreting it."""
-        result = self.tally.result
-        specializes = any(self.backend.compile_settings(self.settings))
-        if specializes and (self.backend.device != "cpu" or self.backend.max_compiles(self.settings) < 2):
-            return  # a compile is too dear to spend on this
-        within, small = self.domain, replace(self.domain, work=self.domain.work / _INTERPRETER_SLOWDOWN)
-        if specializes and self._place[1] > 1:  # or every item would compile the plainest variant
-            within = Plan(self.backend, small, self.settings, self.settings.seed or 0, [], self._place).variants[0]
-        forward, backward = self._plainest(within, backward=False), self._plainest(within, backward=True)
+        specializes, on_gpu = any(self.backend.compile_settings(self.settings)), self.backend.device != "cpu"
+        dear = specializes and (on_gpu or self.backend.max_compiles(self.settings) < 2)
+        if dear and False in self.domain.pools["backward"]:
+            return  # without gradients its cases still check the forward pass, so this is not worth a compile
+        places, small = [self.domain], replace(self.domain, work=self.domain.work / _INTERPRETER_SLOWDOWN)
+        if dear or (specializes and self._place[1] > 1):  # these get compiled in any case
+            within, seed = self.domain if on_gpu else small, self.settings.seed or 0
+            places = Plan(self.backend, within, self.settings, seed, [], self._place, self.tally.known).variants
+        seen, lacks = [], None
+        for place in places:
+            seen += [forward := self._plainest(place, backward=False), backward := self._plainest(place, backward=True)]
+            if not (lacks := backward and self._why_no_gradients(place, forward, backward)):
+                break
         self._given = list(self.ran)
-        if any(verdict and verdict.interpreted for verdict in (forward, backward)):
+        if any(verdict and verdict.interpreted for verdict in seen):
             self.domain = small
             if "bfloat16" in self.domain.pools["dtype"]:
                 self._rule_out(equals("dtype", "bfloat16"), "bfloat16 (Triton's interpreter computes wrongly in it)")
-        if backward and not result.inapplicable:
-            refused = backward.status == "declined" and forward is not None and forward.status != "declined"
-            if backward.differentiable is False or refused:
-                reason = backward.reason if backward.status == "declined" else "the output has no grad_fn"
-                self._rule_out(equals("backward", True), f"gradients ({reason})")
+        if lacks and not self.tally.result.inapplicable:
+            self._rule_out(equals("backward", True), f"gradients ({lacks})")
 
     def count(self, case: Case, verdict: Verdict, history: Sequence[Case]) -> None:
         """`history` is what the case's process had run before it."""
@@ -154,9 +156,19 @@ class Search:
             return True
         return any(kinds.count(kind) >= most for kind, most in _ENOUGH.items())
 
+    def _why_no_gradients(self, domain: Domain, forward: Verdict | None, backward: Verdict) -> str | None:
+        if backward.status != "declined":
+            return "the output has no grad_fn" if backward.differentiable is False else None
+        if backward.differentiable is None and not forward and (case := _plainest_case(domain, backward=True)):
+            # Only the same call without gradients shows which of its passes the kernel has declined.
+            case = case.replace(backward=False, layout_do="contiguous")
+            if self.backend.domain(replace(self.settings, mode="both")).allows(case):
+                forward = self.worker.run(case)
+        refused = backward.differentiable is False or (forward and forward.status != "declined")
+        return backward.reason if refused else None
+
     def _plainest(self, domain: Domain, backward: bool) -> Verdict | None:
-        within = domain.narrowed([equals("backward", backward)])
-        case = within and within.nearest(self.domain.space.probe)
+        case = _plainest_case(domain, backward)
         if not case or self.enough() or len(self.ran) == self.cases:
             return None
         verdict = self.worker.run(case)
@@ -175,6 +187,11 @@ class Search:
         self.domain = narrower or self.domain
         if narrower is None:
             result.inapplicable, result.reason = True, f"it cannot be checked for {gap}"
+
+
+def _plainest_case(domain: Domain, backward: bool) -> Case | None:
+    within = domain.narrowed([equals("backward", backward)])
+    return within and within.nearest(domain.space.probe)
 
 
 def _drawn_ahead(plan: Plan, turns: Iterator[Turn]) -> Iterator[tuple[Turn, Case | None]]:

@@ -82,11 +82,13 @@ def test_a_limit_fixes_an_option_that_the_function_does_not_name(checked):
         checked("always_causal", where=("sinks=true",))
 
 
-@pytest.mark.parametrize("name", ["forward_only", "through_numpy"])
+@pytest.mark.parametrize("name", ["forward_only", "through_numpy", "declines_backward"])
 def test_a_kernel_without_backward_passes_and_is_said_to_lack_it(checked, name):
     result = checked(name, cases=12)
     assert result.status == "passed" and result.not_checked[0].startswith("gradients")
-    assert exit_status([checked(name, mode="bwd")]) == 3
+    for compiling in ({}, {"specializes": ("head_dim",), "max_compiles": 1}):
+        alone = checked(name, mode="bwd", **compiling)
+        assert exit_status([alone]) == 3 and alone.inapplicable and "gradients" in alone.reason
 
 
 def test_rounded_scores_pass_as_standard_and_fail_as_strict(checked):

@@ -36,6 +36,14 @@ def forward_only(q, k, v):
     return plain(q, k, v).detach()
 
 
+class NoBackward(torch.autograd.Function):
+    forward = staticmethod(lambda ctx, q, k, v: plain(q, k, v))
+
+
+def declines_backward(q, k, v):
+    return NoBackward.apply(q, k, v)
+
+
 def through_numpy(q, k, v):
     return plain(torch.from_numpy(q.float().numpy()).to(q.dtype), k, v)
 
