@@ -12,7 +12,7 @@ from hypothesis.internal.conjecture.providers import AVAILABLE_PROVIDERS, Primit
 
 from .strategies.case import Case
 from .strategies.domain import Domain
-from .strategies.draw import drawn
+from .strategies.draw import drawn, indices
 
 _lock = threading.Lock()
 _chance = random.Random()
@@ -53,15 +53,21 @@ _SETTINGS = hypothesis.settings(
 @strategies.composite
 def _offered(draw: strategies.DrawFn) -> Case | None:
     """Hypothesis always starts with its simplest example, so it is offered a simpler one than any case."""
-    return drawn(draw, *_asked) if draw(_ANY) else None
+
+    def pick(count: int) -> int:
+        # A group leaves most fields one value. Hypothesis takes twenty times as long to choose that.
+        return draw(indices(count)) if count > 1 else _chance.randint(0, 1) % count
+
+    return drawn(pick, *_asked) if draw(_ANY) else None
 
 
-@hypothesis.seed(0)
-@_SETTINGS
-@hypothesis.given(_offered())
-def _collect(case: Case | None) -> None:
-    """One test serves every draw, since making a test costs more than running it."""
+def _keep(case: Case | None) -> None:
     _found.append(case)
+
+
+# One test serves every draw, since making one costs more than running it. Each run reads the source of `_keep`, and
+# would read its decorators too.
+_collect = hypothesis.seed(0)(_SETTINGS(hypothesis.given(_offered())(_keep)))
 
 
 def draw(group: Domain, siblings: Domain, seed: str) -> Case | None:

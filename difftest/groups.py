@@ -11,6 +11,7 @@ from .strategies.domain import Domain
 from .strategies.space import Space
 
 _COMBINATION_WEIGHT = 6
+_HEAD_START = 0.3
 _DEAREST_GOAL = {False: 12, True: 200}
 """Without and with --large: how many times the usual cost a case may have, where nothing cheaper covers its goal."""
 _SIZES_FIRST = ("backward", "seqlen_k", "seqlen_q", "seqlen", "lengths", "queries", "key tiles")
@@ -53,16 +54,16 @@ class Groups:
         for name in sorted(names, key=lambda name: name not in _SIZES_FIRST):
             if name in chosen:
                 continue
-            allowed = max(within.work, within.least_work())
             for each in self._neediest(name, chosen):
                 narrower = within.narrowed(each.limits)
-                if narrower and narrower.least_work() <= allowed:
+                if narrower and ((least := narrower.least_work()) <= within.work or least <= within.least_work()):
                     within, chosen[name] = narrower, each
                     break
+        counts, overdue = self._counts, self._overdue
         for a, b in combinations(chosen.values(), 2):
             pair = frozenset((a, b))
-            self._counts[pair] = count = self._counts[pair] + 1
-            self._overdue[a][b], self._overdue[b][a] = _overdue(b.weight, count), _overdue(a.weight, count)
+            counts[pair] = count = counts[pair] + 1
+            overdue[a][b], overdue[b][a] = b.weight / (count + _HEAD_START), a.weight / (count + _HEAD_START)
         self._counts.update(
             frozenset(map(chosen.__getitem__, names)) for names in self._crossed if {*names} <= {*chosen}
         )
@@ -72,7 +73,7 @@ class Groups:
         crossed = [
             [chosen[name] for name in names if name != factor]
             for names in self._crossed
-            if factor in names and all(name in chosen or name == factor for name in names)
+            if factor in names and len({*names} - chosen.keys()) == 1
         ]
 
         def need(candidate: Class) -> float:
@@ -82,8 +83,8 @@ class Groups:
                 total += _COMBINATION_WEIGHT * _overdue(math.prod(each.weight for each in others), count)
             return total * candidate.weight * self._random.uniform(0.85, 1.0)
 
-        return sorted(self._factors[factor], key=lambda each: -need(each))
+        return sorted(self._factors[factor], key=need, reverse=True)
 
 
 def _overdue(weight: float, count: int) -> float:
-    return weight / (count + 0.3)
+    return weight / (count + _HEAD_START)

@@ -9,7 +9,7 @@ from bisect import bisect_right
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import cache, lru_cache
-from itertools import islice, product
+from itertools import compress, product, repeat
 from typing import Any
 
 from .case import Case
@@ -39,18 +39,20 @@ class Domain:
         """This domain with more limits, or None if they leave nothing."""
         limits = tuple(limits)
         ties = self.ties + tuple(limit for limit in limits if len(limit.involves) > 1)
-        pools, queue = dict(self.pools), list(limits)
+        pools, queue = dict(self.pools), {id(limit): limit for limit in limits}
         while queue:
-            for name, pool in _revisions(queue.pop(), ties, pools):
+            for name, pool in _revisions(queue.popitem()[1], ties, pools):
                 if not pool:
                     return None
                 if len(pool) < len(pools[name]):
                     pools[name] = pool
-                    queue += [tie for tie in ties if name in tie.involves and tie not in queue]
+                    for tie in ties:
+                        if name in tie.involves:
+                            queue[id(tie)] = tie
         return Domain(self.space, pools, self.limits + limits, self.work, ties, self.usual)
 
     def least_work(self, **fixed: Any) -> float:
-        return self.space.work({name: min(self.pools[name]) for name in self.space.sizes} | fixed)
+        return self.space.work(self._least() | fixed)
 
     def allows(self, case: Case) -> bool:
         return _flaw(self.space, case) is None and violated(self.space, self.limits, case) is None
@@ -91,7 +93,7 @@ class Domain:
         domain, values = self, {}
         for name in names:
             field, pool = self.space.fields[name], domain.pools[name]
-            tied = name in self.space.sizes or any(name in tie.involves for tie in self.ties)
+            tied = len(pool) > 1 and (name in self.space.sizes or any(name in tie.involves for tie in self.ties))
             # Even a field with one value left is chosen: Hypothesis takes fewer choices to mean a simpler case.
             value = choose(field, domain._affordable(name, pool))
             while tied and len(domain.pools[name]) > 1:
@@ -104,10 +106,14 @@ class Domain:
             values[name] = value
         return values
 
+    def _least(self) -> dict[str, Any]:
+        fields, pools = self.space.fields, self.pools
+        return {name: pools[name][0] if fields[name].steps else min(pools[name]) for name in self.space.sizes}
+
     def _affordable(self, name: str, pool: Pool) -> Pool:
-        if name not in self.space.sizes or self.work == math.inf:
+        if len(pool) == 1 or name not in self.space.sizes or self.work == math.inf:
             return pool
-        least, rising = {size: min(self.pools[size]) for size in self.space.sizes}, sorted(pool)
+        least, rising = self._least(), sorted(pool)
         allowed = max(self.work, 1.1 * self.space.work(least | {name: rising[0]}))
         most = rising[bisect_right(rising, allowed, key=lambda value: self.space.work(least | {name: value})) - 1]
         return tuple(value for value in pool if value <= most)
@@ -241,19 +247,24 @@ def _ordered(field: Field, values: Iterable[Any]) -> Pool:
 
 
 def _revisions(limit: Limit, ties: Iterable[Limit], pools: Mapping[str, Pool]) -> Iterable[tuple[str, Pool]]:
-    def supported(clause: Limit) -> tuple[Pool, ...]:
-        # Limits on the same fields must be met by the same values, as those on heads and their groups must.
-        peers = tuple(tie for tie in ties if not tie.when and tie.involves == clause.involves and not tie.comparison)
-        return _supported(clause, peers, tuple(pools[name] for name in clause.reads))
-
     if limit.when:
         # One of these must hold, so the last that still can is settled.
-        ways = _ways(limit)
-        still_open = list(islice((way for way in ways if all(supported(way))), 2))
-        if len(still_open) > 1:
-            return ()
-        limit = still_open[0] if still_open else ways[0]
-    return zip(limit.reads, supported(limit), strict=True)
+        ways, settled = _ways(limit), None
+        for way in ways:
+            if all(_supported_in(way, ties, pools)):
+                if settled:
+                    return ()
+                settled = way
+        limit = settled or ways[0]
+    return zip(limit.reads, _supported_in(limit, ties, pools), strict=True)
+
+
+def _supported_in(limit: Limit, ties: Iterable[Limit], pools: Mapping[str, Pool]) -> tuple[Pool, ...]:
+    if len(limit.reads) == 1:
+        return _supported(limit, (), (pools[limit.reads[0]],))
+    # Limits on the same fields must be met by the same values, as those on heads and their groups must.
+    peers = tuple(tie for tie in ties if tie.involves == limit.involves and not tie.when and not tie.comparison)
+    return _supported(limit, peers, tuple(map(pools.__getitem__, limit.reads)))
 
 
 @cache
@@ -291,7 +302,10 @@ def _compared(sign: str, first: Pool, second: Pool) -> tuple[Pool, Pool]:
         shared = set(first) & set(second)
         return tuple(x for x in first if x in shared), tuple(x for x in second if x in shared)
     holds, (least, most), (low, high) = SIGNS[sign], (min(first), max(first)), (min(second), max(second))
+    if sign == "!=":
+        return tuple(x for x in first if not low == x == high), tuple(x for x in second if not least == x == most)
+    for_first, for_second = (high, least) if sign[0] == "<" else (low, most)
     return (
-        tuple(x for x in first if holds(x, low) or holds(x, high)),
-        tuple(x for x in second if holds(least, x) or holds(most, x)),
+        tuple(compress(first, map(holds, first, repeat(for_first)))),
+        tuple(compress(second, map(holds, repeat(for_second), second))),
     )

@@ -5,7 +5,7 @@ import operator
 import re
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any
 
 from .case import Case
@@ -93,6 +93,7 @@ class Limit:
         return f"{self.left.name}{modulus}{sign}{right}" + "".join(f" if {each}" for each in self.when)
 
 
+@lru_cache(4096, typed=True)
 def equals(name: str, *values: Any) -> Limit:
     return Limit(Term(name), None, "==", values)
 
