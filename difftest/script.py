@@ -5,7 +5,6 @@ import textwrap
 import zlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 
 import torch
 from torch import Tensor
@@ -90,8 +89,9 @@ class Writer:
         self._data: list[str] = []
         self._tight = tight
         case, backend = self.case, self.backend
-        allows = partial(backend.takes, backend.domain(self.settings), self.settings, like=case)
-        others = companions(case, allows) if case.calls == "paired" else []
+        others = (
+            companions(case, backend, backend.domain(self.settings), self.settings) if case.calls == "paired" else []
+        )
         calls = [
             Call(print, replace(backend, device="cpu"), each, values(each)) for each in (*self.before, *others, case)
         ]

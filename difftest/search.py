@@ -5,7 +5,7 @@ import math
 import threading
 import time
 import zlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
@@ -99,8 +99,12 @@ class Search:
             work = [rounds.turns(variants, lane, lanes) for lane in range(lanes)]
 
         def lane(number: int) -> None:
-            with slots, self.worker.sibling() if number else contextlib.nullcontext(self.worker) as worker:
-                self._lane(worker, plan, work[number])
+            with (
+                slots,
+                self.worker.sibling() if number else contextlib.nullcontext(self.worker) as worker,
+                contextlib.closing(_drawn_ahead(plan, work[number], worker)) as drawn,
+            ):
+                self._lane(worker, plan, drawn)
 
         with ThreadPoolExecutor(lanes) as pool:
             list(pool.map(lane, range(len(work))))
@@ -119,11 +123,11 @@ class Search:
         self.tally.result.notes.append("to stay within --max-compiles, the plan took up the variants of saved cases")
         return Plan(self.backend, self.domain, self.settings, seed, self.ran, self._place, unmended)
 
-    def _lane(self, worker: Worker, plan: Plan, turns: Iterator[Turn]) -> None:
+    def _lane(self, worker: Worker, plan: Plan, drawn: Iterator[tuple[Turn, Case | None]]) -> None:
         started, compiling = time.monotonic(), 0.0
         hottest: dict[int, tuple[float, Case]] = {}
         broken: dict[int, float] = {}
-        for turn, case in _drawn_ahead(plan, turns):
+        for turn, case in drawn:
             spent = (time.monotonic() - started - min(compiling, FREE_COMPILE_SECONDS)) / (self.budget or math.inf)
             if spent >= 1 or self.enough():
                 return
@@ -194,19 +198,21 @@ def _plainest_case(domain: Domain, backward: bool) -> Case | None:
     return within and within.nearest(domain.space.probe)
 
 
-def _drawn_ahead(plan: Plan, turns: Iterator[Turn]) -> Iterator[tuple[Turn, Case | None]]:
+def _drawn_ahead(plan: Plan, turns: Iterator[Turn], worker: Worker) -> Generator[tuple[Turn, Case | None], None, None]:
     """Each planned case is drawn while the one before it runs. On a GPU the two take about as long."""
+    ready: list[tuple[Turn, Case | None]] = []
 
-    def draw() -> tuple[Turn, Case | None] | None:
-        if (turn := next(turns, None)) is None:
-            return None
-        return (turn, None if turn.planned is None else plan.case(turn.planned))
+    def draw() -> bool:
+        if not ready and (turn := next(turns, None)):
+            ready.append((turn, None if turn.planned is None else plan.case(turn.planned)))
+        return bool(ready)
 
-    with ThreadPoolExecutor(1) as pool:
-        coming = pool.submit(draw)
-        while drawn := coming.result():
-            coming = pool.submit(draw)
-            yield drawn
+    worker.meanwhile = draw
+    try:
+        while draw():
+            yield ready.pop()
+    finally:
+        worker.meanwhile = None
 
 
 def allowance(settings: Settings, device: str, parts: int) -> tuple[int | None, float | None]:

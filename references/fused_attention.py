@@ -128,14 +128,14 @@ def computed(
     """Values and bounds by one tiling, proven or not. None if an input is not finite, or too large for it."""
     from .fused_launch import Batch  # needs Triton
 
-    parts, ordinary = [], []
+    parts = []
     for own, own_lengths in _runs(tensors, lengths):
         batch = Batch(own, own_lengths, options, tiling)
-        parts.append(batch.expected())
-        ordinary.append(batch.ordinary)
+        if batch.ordinary:
+            parts.append(batch.expected())
+        if not batch.ordinary:
+            return None
         del batch  # before the next takes its memory
-    if not all(ordinary):
-        return None
     joined = {name: torch.cat([p[name] for p in parts], 1) if parts[1:] else x for name, x in parts[0].items()}
     joined["lse"] = joined["lse"].mT
     return {name: Expected(value, bound) for name, (value, bound) in joined.items()}

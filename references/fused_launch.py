@@ -71,7 +71,7 @@ class Batch:
         whole, parts = _carved(inputs | {"": overread, "stats": (rows + LARGEST_TILE) * STATS.value}, options.device)
         del parts[""]
         self._fill(parts, tensors, width, width_v)
-        self.ordinary = torch.linalg.vector_norm(whole, math.inf) < _LARGEST_INPUT
+        largest = torch.linalg.vector_norm(whole, math.inf)
         self.steps = ("softmax", "underflows", "out_bounds", *("deltas", "dq", "dk", "dv") * self.backward)
 
         q, k, v = (tensors[name].shape for name in "qkv")
@@ -83,13 +83,14 @@ class Batch:
         self.memory = Memory(
             **dict.fromkeys(Memory._fields, lost) | parts | self.results | {"sizes": sizes, "rates": rates}
         )
+        self.ordinary = float(largest) < _LARGEST_INPUT  # read now, so that the host need not wait for the kernels
 
     def expected(self) -> dict[str, Tensor]:
         """Each result's values and bounds, stacked. They are of no use unless `ordinary` is true afterwards."""
         for name in self.steps:
             self.launch(name)
         if self.tiling.width:
-            self.ordinary &= (self.results["lse"][1].nan_to_num(posinf=0.0) < _LARGEST_NARROW_ERROR).all()
+            self.ordinary &= bool((self.results["lse"][1].nan_to_num(posinf=0.0) < _LARGEST_NARROW_ERROR).all())
         return self.results
 
     def compile(self) -> None:

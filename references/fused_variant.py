@@ -1,6 +1,5 @@
 """Launches a Triton kernel without the search for a compiled variant, which costs more than a small launch does."""
 
-from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -25,6 +24,10 @@ class Variant:
     def launch(self, device: torch.device, grid: tuple[int, int], *arguments: Any) -> None:
         if device.type == "cpu":  # Triton's interpreter
             self._kernel[grid](*arguments, **self._constants)
-            return
-        with nullcontext() if device.index == torch.cuda.current_device() else torch.cuda.device(device.index):
-            self.compiled(device, *arguments)[(*grid, 1)](*arguments, *self._last)
+        elif device.index != torch.cuda.current_device():
+            with torch.cuda.device(device):
+                self.launch(torch.device("cuda", torch.cuda.current_device()), grid, *arguments)
+        else:
+            compiled, stream = self.compiled(device, *arguments), torch._C._cuda_getCurrentRawStream(device.index)
+            hooks = None, None, None  # a profiler's, which would take as long again
+            compiled.run(*grid, 1, stream, compiled.function, compiled.packed_metadata, *hooks, *arguments, *self._last)

@@ -3,12 +3,15 @@
 Each recipe gives float64 rows for any piece of a batch's tokens, so that no tensor is ever whole in float64.
 """
 
+import copy
 import math
 from collections.abc import Callable
+from functools import cache
 
 import torch
 from torch import Tensor
 
+from ..references import fused
 from .case import Case
 from .common import DESCALES, FP8, lengths_of, scale_of
 from .fp8 import quantised
@@ -27,13 +30,15 @@ class Batch:
         self.case, self.device = case, device
         self.dtype = torch.bfloat16 if case.dtype == FP8 else getattr(torch, case.dtype)
         self.scale = abs(scale_of(case)) or 1.0
-        self.queries, self.keys = (Noise(case.seed, lengths_of(case, n), device) for n in ("seqlen_q", "seqlen_k"))
+        queries, keys = lengths_of(case, "seqlen_q"), lengths_of(case, "seqlen_k")
+        self.queries = Noise(case.seed, queries, device)
+        self.keys = copy.copy(self.queries) if keys == queries else Noise(case.seed, keys, device)
         self._spread = self.scale * math.sqrt(case.head_dim)  # of the logits of normal q and k
         self._period = 3 if case.logits == "repeated" else None
 
     def q(self, rows: Noise) -> Tensor:
         case = self.case
-        q = self._needles(rows) if case.logits == "needle" else rows.normal("q", case.heads, case.head_dim)
+        q = self._scaled_needles(rows) if case.logits == "needle" else rows.normal("q", case.heads, case.head_dim)
         if case.logits == "flat":
             q = torch.zeros_like(q)
         elif case.logits in _TRENDS:
@@ -148,6 +153,16 @@ class Batch:
             return (position == 0).double() * 9
         return (position >= self.keys.lengths[rows.sequence][:, None] - 2).double() * 100
 
+    def _scaled_needles(self, rows: Noise) -> Tensor:
+        fuses = "page_size" not in self.case and rows.fuses() and needles_proven(rows.device)
+        sums = self._fused_needles(rows) if fuses else self._needles(rows)
+        return _times(sums, _power_of_two(_NEEDLE_LOGIT / (self.scale * self.case.head_dim)))
+
+    def _fused_needles(self, rows: Noise) -> Tensor:
+        from .needles_fused import needles  # needs Triton
+
+        return needles(rows, self.keys, self.reach(rows), self.case.heads, self.case.kv_heads, self.case.head_dim)
+
     def _needles(self, rows: Noise) -> Tensor:
         """Keys are random signs. Each query is the sum of a key that it should just see, and one that it should not.
 
@@ -173,7 +188,7 @@ class Batch:
         own, second, other = keys.view(*token.shape, -1).masked_fill_((token != inside)[..., None], 0.0).unbind()
         # A second seen key shares the weight, so that the gradients of q and k do not vanish.
         second *= rows.integers("second", case.heads, 1, 2) * (anywhere != seen)[..., None]
-        return (own + second + other) * _power_of_two(_NEEDLE_LOGIT / (self.scale * case.head_dim))
+        return own + second + other
 
     def _split(self, rows: Noise, tile: Tensor) -> Tensor:
         """How many keys a split might hold: an even share, or that rounded up to whole tiles."""
@@ -192,6 +207,20 @@ class Batch:
             x[..., :3] = 0
         else:
             x[..., :3] = x[..., 6:7].sign() * size
+
+
+@cache
+def needles_proven(device: torch.device) -> bool:
+    """Whether the fused kernel compiles here and aims at the same keys. If not, it warns."""
+
+    def proof() -> None:
+        shape = {"seqlen_q": (9, 0, 40), "seqlen_k": (3, 2, 200), "heads": 4, "kv_heads": 2, "head_dim": 72}
+        mask = {"causal": True, "window_left": 150, "alignment": "bottom_right"}
+        batch = Batch(Case(shape | mask | {"dtype": "float16", "scale": 1.0, "logits": "needle", "seed": 1}), device)
+        if not batch._fused_needles(batch.queries).equal(batch._needles(batch.queries)):
+            raise ArithmeticError("their queries differ from the plain ones.")
+
+    return fused.proves("needles", device, proof)
 
 
 def inputs(case: Case, device: torch.device | str, dlse: bool = True) -> dict[str, Tensor]:

@@ -57,6 +57,10 @@ class Domain:
     def allows(self, case: Case) -> bool:
         return _flaw(self.space, case) is None and violated(self.space, self.limits, case) is None
 
+    def allows_its(self, name: str, case: Case) -> bool:
+        """`allows`, for a case that it allowed until this one field was given another legal value."""
+        return violated(self.space, (limit for limit in self.limits if name in limit.involves), case) is None
+
     def build(self, choose: Choose, siblings: "Domain | None" = None) -> Case | None:
         """A case, with `choose` picking each value from those still open.
 

@@ -48,7 +48,7 @@ class Noise:
         tables = (array("Q", accumulate(lengths, initial=0)), array("Q", lengths), sequence, position, streams)
         sent = torch.frombuffer(bytearray().join(tables), dtype=torch.int64).to(device, non_blocking=True)
         self.device = sent.device
-        self.offsets, self.lengths, self.sequence, self.position, self._streams = sent.split_with_sizes(
+        self.offsets, self.lengths, self.sequence, self.position, self.streams = sent.split_with_sizes(
             [len(table) for table in tables]
         )
 
@@ -58,7 +58,7 @@ class Noise:
     def part(self, tokens: slice | Tensor) -> "Noise":
         """Draws only these tokens' rows. `offsets` and `lengths` are still those of the whole."""
         part = copy.copy(self)
-        part.sequence, part.position, part._streams = (x[tokens] for x in (self.sequence, self.position, self._streams))
+        part.sequence, part.position, part.streams = (x[tokens] for x in (self.sequence, self.position, self.streams))
         return part
 
     def pieces(self, row_elements: int) -> Iterator[tuple[slice, "Noise"]]:
@@ -70,18 +70,18 @@ class Noise:
 
     def copy_sequence(self, source: int, tokens: Tensor) -> None:
         """From now on, the tokens in this mask draw what sequence `source` draws at their position."""
-        self._streams = torch.where(tokens, self._streams[self.offsets[source]], self._streams)
+        self.streams = torch.where(tokens, self.streams[self.offsets[source]], self.streams)
 
     def bits(self, name: str, heads: int | Tensor, channels: int, period: int | None = None) -> Tensor:
         """int64 noise. With a `period`, the rows of each sequence repeat; 1 gives all its tokens the same row.
 
         `heads` is how many, or which ones for each token.
         """
-        if self._fuses():
+        if self.fuses():
             return self._fused(name, heads, channels, period, "bits")
         heads = torch.arange(heads, device=self.device) if isinstance(heads, int) else heads
         position = self.position if period is None else self.position % period
-        tokens = self._streams + (position + _salt(name)) * _STEP
+        tokens = self.streams + (position + salt(name)) * _STEP
         rows = _mix(_mix(tokens)[:, None] + heads * _STEP)
         return _mix(rows[..., None] + torch.arange(1, channels + 1, device=self.device) * _STEP)
 
@@ -93,28 +93,29 @@ class Noise:
         return (self.bits(name, heads, channels, period) & (2**24 - 1)).double() * 2.0**-24
 
     def signs(self, name: str, heads: int | Tensor, channels: int, period: int | None = None) -> Tensor:
-        if self._fuses():
+        if self.fuses():
             return self._fused(name, heads, channels, period, "signs")
         return ((self.bits(name, heads, channels, period) & 2) - 1).double()
 
     def normal(self, name: str, heads: int, channels: int, period: int | None = None) -> Tensor:
         """A bell curve of mean 0 and variance 1 (a sum of four uniforms), as float64 multiples of 7 * 2^-18."""
-        if self._fuses():
+        if self.fuses():
             return self._fused(name, heads, channels, period, "normal")
         bits = self.bits(name, heads, channels, period)
         pairs = (bits & 0xFFFF0000FFFF) + ((bits >> 16) & 0xFFFF0000FFFF)
         return ((pairs & 0xFFFFFFFF) + (pairs >> 32) - 2 * 0xFFFF).double() * (7 * 2.0**-18)
 
-    def _fuses(self) -> bool:
+    def fuses(self) -> bool:
         return fused.wanted(self.device) and proven(self.device)
 
     def _fused(self, name: str, heads: int | Tensor, channels: int, period: int | None, kind: str) -> Tensor:
         from .noise_fused import drawn  # needs Triton
 
-        return drawn(self._streams, self.position, period, _salt(name), heads, channels, kind)
+        return drawn(self.streams, self.position, period, salt(name), heads, channels, kind)
 
 
-def _salt(name: str) -> int:
+@cache
+def salt(name: str) -> int:
     return zlib.crc32(name.encode()) << 30
 
 

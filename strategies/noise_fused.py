@@ -21,6 +21,21 @@ def _mix(x):
     return x ^ (x >> 31)
 
 
+@triton.jit
+def _stepped(x, steps):
+    return _mix(x.to(tl.uint64) + steps.to(tl.uint64) * tl.full((), 0x9E3779B97F4A7C15, tl.uint64))
+
+
+@triton.jit
+def row_bits(stream, salted_position, head):
+    return _stepped(_stepped(stream, salted_position), head)
+
+
+@triton.jit
+def channel_bits(row, channel):
+    return _stepped(row, channel + 1)
+
+
 @triton.jit(do_not_specialize=range(10))
 def _draw(
     target: tl.int64,
@@ -35,16 +50,13 @@ def _draw(
     kind: tl.int64,
 ):
     """`target` and `chosen` are addresses, so that one variant serves every call."""
-    step = tl.full((), 0x9E3779B97F4A7C15, tl.uint64)
     at = tl.program_id(0).to(tl.int64) * _BLOCK + tl.arange(0, _BLOCK)
     row, inside = at // channels, at < count
     token, head = row // heads, row % heads
     if chosen != 0:
         head = tl.load(chosen.to(tl.int64).to(tl.pointer_type(tl.int64)) + row, inside)
     position = tl.load(positions + token, inside) % period
-    x = _mix(tl.load(streams + token, inside).to(tl.uint64) + (position + salt).to(tl.uint64) * step)
-    x = _mix(x + head.to(tl.uint64) * step)
-    x = _mix(x + (at % channels + 1).to(tl.uint64) * step)
+    x = channel_bits(row_bits(tl.load(streams + token, inside), position + salt, head), at % channels)
     total = ((x & 0xFFFF) + ((x >> 16) & 0xFFFF) + ((x >> 32) & 0xFFFF) + (x >> 48)).to(tl.int32)
     normal, sign = (total - 2 * 0xFFFF).to(tl.float64) * (7 * 2.0**-18), ((x & 2).to(tl.int32) - 1).to(tl.float64)
     word = tl.where(kind == 0, x.to(tl.int64), tl.where(kind == 1, sign, normal).to(tl.int64, bitcast=True))

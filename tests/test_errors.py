@@ -4,7 +4,7 @@ import pytest
 
 from difftest.errors import one_line
 from difftest.text import describe
-from difftest.worker.trial import out_of_memory
+from difftest.worker.caller import out_of_memory
 
 
 def test_a_triton_compile_error_gives_its_reason_and_its_line():

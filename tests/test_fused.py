@@ -11,12 +11,16 @@ from unittest.mock import patch
 import pytest
 import torch
 
+from difftest.drawing import draw
 from difftest.references import attention, attention_varlen, fused, fused_attention, fused_standings
 from difftest.references.expected import Expected, standings
 from difftest.references.fused_attention import ROUNDINGS, agrees, proven
 from difftest.references.fused_tilings import GENERAL, TUNED, candidates
 from difftest.strategies import noise
-from difftest.strategies.domain import complete
+from difftest.strategies.attention_values import needles_proven
+from difftest.strategies.domain import complete, domain
+from difftest.strategies.layouts import bits
+from difftest.strategies.limits import parse
 from difftest.strategies.spaces import space_of
 from difftest.strategies.tensors import checksum, values
 from difftest.worker.triton_hooks import prepare_interpreter
@@ -292,6 +296,21 @@ def _noise(fields):
 )
 def test_inputs_have_the_plain_bits(run, fields):
     assert run(_noise, fields) == (True, True)
+
+
+def _needles(op):
+    """The cases whose fused queries differ from the plain ones, and whether the kernel was in use."""
+    whole = domain(space_of(op), parse(space_of(op), ["logits=needle", "heads<=4", "seqlen_q<=40"]), work=3e6)
+    cases = [draw(whole, whole, str(seed)) for seed in range(200 if DEVICE.type == "cuda" else 12)]
+    with fused.using(True):
+        found = [values(case, DEVICE)["q"] for case in cases]
+    wrong = [case for case, q in zip(cases, found, strict=True) if not bits(q.cpu()).equal(bits(values(case)["q"]))]
+    return wrong, needles_proven(DEVICE)
+
+
+@pytest.mark.parametrize("op", ["attention", "attention_varlen"])
+def test_needles_have_the_plain_bits(run, op):
+    assert run(_needles, op) == ([], True)
 
 
 def _standings():

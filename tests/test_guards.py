@@ -1,11 +1,14 @@
 from pathlib import Path
 
 import pytest
+import torch
 
 from difftest import casefile
 from difftest.replay import replay
 from difftest.settings import Settings
+from difftest.strategies.layouts import POISONS
 from difftest.targets import Target
+from difftest.worker.fresh import FreshMemory
 
 
 def replayed(failure, target):
@@ -42,8 +45,36 @@ def test_a_fault_on_one_call_in_seven_shrinks_and_replays(checked, kernel):
     assert replayed(failure, kernel("races")).status == "failed"
 
 
+@pytest.mark.parametrize("size", [5, 2**19, 2**19 + 1])
+@pytest.mark.parametrize("poison", POISONS)
+def test_fresh_memory_of_any_size_holds_poison_and_has_a_zone(size, poison):
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    fresh = FreshMemory(device)
+    with fresh.poisoned(poison):
+        made = [torch.empty(size, dtype=dtype, device=device) for dtype in (torch.float16, torch.bfloat16)]
+        made.append(torch.empty_strided((size, 1), (1, 7), device=device))
+    for tensor in made:
+        assert tensor.storage_offset() == 0 and tensor._base is None
+        torch.testing.assert_close(tensor, torch.full_like(tensor, POISONS[poison]), rtol=0, atol=0, equal_nan=True)
+        tensor.fill_(1)
+    assert fresh.overrun(made) == [False]
+    made[1].as_strided((1,), (1,), size).zero_()
+    assert [fresh.overrun(some) for some in (made, made[:1], made[1:2])] == [[True], [False], [True]]
+
+
 @pytest.mark.gpu
-def test_a_kernel_on_the_wrong_stream_is_caught(checked):
-    assert (
-        checked("ignores_stream", device="cuda", fail_fast=True, shrink_budget=0).failures[0].case["calls"] == "stream"
-    )
+@pytest.mark.parametrize("name", ["ignores_stream", "ignores_stream_after_a_while", "ignores_stream_going_back"])
+def test_a_kernel_on_the_wrong_stream_is_caught(checked, name):
+    [failure] = checked(name, device="cuda", fail_fast=True, shrink_budget=0, cases=60).failures
+    assert failure.case["calls"] == "stream"
+
+
+@pytest.mark.gpu
+def test_a_kernel_may_use_a_stream_that_it_joins(checked):
+    assert checked("joins_its_own_stream", device="cuda", where=("calls=stream",)).status == "passed"
+
+
+@pytest.mark.gpu
+def test_a_backward_pass_is_tried_on_autograds_own_thread(checked):
+    [failure] = checked("needs_its_thread", device="cuda", fail_fast=True, shrink_budget=0).failures
+    assert failure.case["backward"]

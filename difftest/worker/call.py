@@ -11,8 +11,10 @@ from ..loaded import Backend
 from ..operators import OPERATORS
 from ..operators.base import Arguments
 from ..references.expected import output_dtype
+from ..settings import Settings
 from ..strategies.case import Case
 from ..strategies.common import scale_of
+from ..strategies.domain import Domain
 from ..strategies.layouts import POISONS, Placed, bits, distinct, place_as, renumbered, write
 from ..verdict import Problem
 from .seal import Seal
@@ -112,12 +114,15 @@ class Call:
     def refill(self, case: Case, values: dict[str, Tensor]) -> None:
         """Become a call with other contents in the same buffers."""
         self._take(case, values)
-        self.load(self.values)
+        self.write(self.values)
+        self.blank_out()
 
-    def load(self, values: Mapping[str, Tensor]) -> None:
+    def write(self, values: Mapping[str, Tensor]) -> None:
         with self._seal.opened() if self._seal and values else nullcontext():
             for name, tensor in values.items():
                 write(self.placed[name].view, self._swapped(name, tensor))
+
+    def blank_out(self) -> None:
         if "out" in self.placed:
             self.placed["out"].view.detach().fill_(POISONS[self.case.poison])
 
@@ -179,17 +184,18 @@ def _moved(tensor: Tensor, device: str) -> Tensor:
     return tensor[distinct(tensor)].to(device, non_blocking=True).expand(tensor.shape)
 
 
-def companions(case: Case, allows: Callable[[Case], bool]) -> list[Case]:
+def companions(case: Case, backend: Backend, domain: Domain, settings: Settings) -> list[Case]:
     """The calls that a paired case comes with: two before it, and one between its passes.
 
     All have its shapes and other contents. Each also differs in what a cache might leave out of its key.
     """
-    result = []
+    result, variant = [], backend.variant(case, settings)
     for names in (("layout_q", "layout_k", "layout_v", "layout_kv", "scale"), ("layout_do",), ("scale",)):
         other = OPERATORS[case.op].companion(case)
         for name in filter(case.__contains__, names):
             choices = (0.75 * scale_of(case),) if name == "scale" else ("contiguous", "padded")
             candidates = (other.replace(**{name: value}) for value in choices if value != case[name])
-            other = next(filter(allows, candidates), other)
+            allowed = (each for each in candidates if domain.allows_its(name, each))
+            other = next((each for each in allowed if backend.variant(each, settings) == variant), other)
         result.append(other)
     return result

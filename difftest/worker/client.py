@@ -11,7 +11,7 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from multiprocessing.connection import Connection, wait
 from typing import Any, Self
@@ -27,7 +27,7 @@ from ..targets import Target
 from ..verdict import KILLED, Verdict, failed
 from . import boot
 from .lock import DeviceLock
-from .phases import TUNING
+from .phases import TUNING, send
 
 _TICK = 0.1
 _JUDGING_TIMEOUT = 1800.0
@@ -120,6 +120,8 @@ class Worker:
         """The known failures of this backend."""
         self.printed = ""
         """The end of what the last call printed."""
+        self.meanwhile: Callable[[], object] | None = None
+        """A few milliseconds' work, to do whenever a case has been sent. A thread would hold up the sending."""
         self._pipe: Connection | None = None
         self._closing = threading.Lock()
         self._warm: set[object] = set()
@@ -211,8 +213,9 @@ class Worker:
         elif variant not in self._warm:
             limit += 2 * self._first_call_seconds[variant]
         self.history += [case] * (job not in ("lap", "release"))
-        self._log.truncate(0)
-        self._log.seek(0)
+        if os.fstat(self._log.fileno()).st_size:
+            self._log.truncate(0)
+            self._log.seek(0)
         try:
             with DeviceLock(None if job == "lap" else self.device_id, job == "time", self.stop) as lock:
                 request = case, job, dict(tuning or {}), dict(options or {})
@@ -305,7 +308,9 @@ class Worker:
         for end in (self._pipe, self._life):
             ends.register(end, select.POLLIN)
         with contextlib.suppress(EOFError, OSError):
-            self._pipe.send(request)
+            send(self._pipe, request)
+            if self.meanwhile and lock:
+                self.meanwhile()
             while True:
                 ready = dict(ends.poll(1e3 * _TICK))
                 now = time.monotonic()

@@ -4,14 +4,18 @@ It works in torch's dispatcher, so it reaches `at::empty` in C++ extensions as w
 """
 
 import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, nullcontext
 from functools import partial
+from itertools import product
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from ..strategies.layouts import POISONS
+
+_MOULD = 2**19  # elements
 _ZONE = 4096  # elements
 _MOST = 96  # allocations in one pass: enough for any fused kernel, and a cap on the cost for a loop over tokens
 _ZONE_FILL = -1232.0
@@ -24,45 +28,76 @@ class FreshMemory:
         self._plain = {
             op: torch.library.get_kernel(f"aten::{op}", self._key) for op in ("empty.memory_format", "empty_strided")
         }
-        self._zones: dict[int, Tensor] = {}
-        self._left, self._poison = 0, 0.0
+        self._zones: dict[int, tuple[torch.UntypedStorage, torch.dtype, int]] = {}
+        """By address: an allocation, its dtype, and the element at which its zone starts."""
+        self._moulds = {
+            (poison, dtype, mould.device): _fill(mould, poison).neg_()
+            for poison, dtype in product(POISONS, _FLOATS)
+            for mould in [torch.empty(_MOULD + _ZONE, dtype=dtype, device=device)]
+        }
+        """Negating the end of one allocates and fills in one operation, which does not come back to `_allocate`."""
+        self._left, self._poison, self._stands_by = 0, "zeros", False
 
     @contextmanager
-    def poisoned(self, poison: float) -> Iterator[None]:
+    def poisoned(self, poison: str) -> Iterator[None]:
         self._left, self._poison = _MOST, poison
+        try:
+            with nullcontext() if self._stands_by else self.standing_by():
+                yield
+        finally:
+            self._left = 0
+
+    @contextmanager
+    def standing_by(self) -> Iterator[None]:
+        """Within this, `poisoned` is quick to enter, and every allocation is a little slower."""
         library = torch._C._dispatch_library("IMPL", "aten", "")  # `torch.library` would read the stack's source files
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            for op in self._plain:
-                library.impl(op, self._key, partial(self._allocate, op), True)  # type: ignore[call-arg]
+        with warnings.catch_warnings(action="ignore"):
+            for op, plain in self._plain.items():
+                library.impl(op, self._key, partial(self._allocate, plain), True)  # type: ignore[call-arg]
+        self._stands_by = True
         try:
             yield
         finally:
+            self._stands_by = False
             library.reset()
 
-    def overrun(self, tensor: Tensor) -> Tensor:
-        """Whether anything was written just past the allocation that holds `tensor`."""
-        zone = self._zones.get(tensor.untyped_storage().data_ptr())
-        if zone is None or zone.dtype != tensor.dtype or _reach(tensor) > zone.storage_offset():
-            return tensor.new_zeros((), dtype=torch.bool)
-        return (zone != _ZONE_FILL).any()
+    def _zone_after(self, tensor: Tensor) -> Tensor | None:
+        """What lies just past the allocation that holds `tensor`, if that has a zone."""
+        _, dtype, start = self._zones.get(tensor.untyped_storage().data_ptr(), (None, None, 0))
+        if dtype != tensor.dtype or _reach(tensor) > start:
+            return None
+        return tensor.detach().as_strided((_ZONE,), (1,), start)
+
+    def overrun(self, tensors: Iterable[Tensor]) -> list[Tensor]:
+        """Flags, of which one is raised if anything was written in the zone after one of these."""
+        zones = [zone for zone in map(self._zone_after, tensors) if zone is not None]
+        return [(torch.cat(zones) != _ZONE_FILL).any()] if zones else []
 
     def forget(self) -> None:
         self._zones.clear()
 
-    def _allocate(self, op: str, keys: Any, *args: Any, **kwargs: Any) -> Tensor:
-        tensor: Tensor = self._plain[op].call_boxed(keys, *args, **kwargs)
-        if self._left <= 0 or tensor.dtype not in _FLOATS or tensor.numel() < 2 or kwargs.get("pin_memory"):
+    def _allocate(self, plain: Any, keys: Any, *args: Any, **kwargs: Any) -> Tensor:
+        tensor: Tensor = plain.call_boxed(keys, *args, **kwargs)
+        dtype = tensor.dtype
+        if self._left <= 0 or dtype not in _FLOATS or tensor.numel() < 2 or kwargs.get("pin_memory"):
             return tensor
         self._left -= 1
-        size = _reach(tensor)
-        whole = self._plain["empty.memory_format"].call_boxed(
-            keys, [size + _ZONE], dtype=tensor.dtype, device=tensor.device
-        )
-        zone = whole.fill_(self._poison)[size:].fill_(_ZONE_FILL)
+        size = tensor.untyped_storage().nbytes() // dtype.itemsize
+        mould = self._moulds.get((self._poison, dtype, tensor.device))
+        if mould is not None and size <= _MOULD:
+            whole = mould[_MOULD - size :].neg()
+        else:
+            empty = self._plain["empty.memory_format"]
+            whole = _fill(empty.call_boxed(keys, [size + _ZONE], dtype=dtype, device=tensor.device), self._poison)
+        storage = whole.untyped_storage()
         if size <= 2**24:  # holding on to larger ones could run the kernel out of memory
-            self._zones[whole.data_ptr()] = zone
-        return tensor.set_(whole.untyped_storage(), 0, tensor.shape, tensor.stride())
+            self._zones[storage.data_ptr()] = storage, dtype, size
+        return tensor.set_(storage, 0, tensor.shape, tensor.stride())
+
+
+def _fill(whole: Tensor, poison: str) -> Tensor:
+    whole.fill_(POISONS[poison])[-_ZONE:].fill_(_ZONE_FILL)
+    return whole
 
 
 def _reach(tensor: Tensor) -> int:

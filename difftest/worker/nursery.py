@@ -6,6 +6,7 @@ hangs up or dies.
 """
 
 import contextlib
+import gc
 import importlib
 import os
 import resource
@@ -37,6 +38,7 @@ def main(control_fd: int, device: str) -> None:
             importlib.import_module("triton.runtime.cache").triton_key()
     from .serve import serve
 
+    gc.freeze()  # or each worker would stop, now and then, to look through all of torch for garbage
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     control = socket.socket(fileno=control_fd)

@@ -1,6 +1,7 @@
 """Tells the engine whether the worker is in the kernel, compiling it, or judging: compiling is not a hang."""
 
 import gc
+import pickle
 import sys
 import threading
 import time
@@ -36,19 +37,24 @@ class Phases:
 
     def reply(self, body: Any) -> None:
         with self._lock:
-            self._pipe.send(("reply", body))
+            send(self._pipe, ("reply", body))
 
     def _enter(self, phase: str) -> None:
         with self._lock:
             self._in_kernel = phase == "kernel"
-            self._pipe.send((phase, ""))
+            send(self._pipe, (phase, ""))
 
     def _sample(self) -> None:
         while True:
             time.sleep(0.1)
             with self._lock:
                 if self._in_kernel:
-                    self._pipe.send(_look())
+                    send(self._pipe, _look())
+
+
+def send(pipe: Connection, message: Any) -> None:
+    """`Connection.send` takes longer to set up its pickler than to send."""
+    pipe.send_bytes(pickle.dumps(message))
 
 
 @contextmanager

@@ -4,6 +4,7 @@ import faulthandler
 import gc
 import os
 import platform
+import select
 import sys
 import time
 from collections.abc import Callable
@@ -22,13 +23,15 @@ from ..signature import inspect_kernel
 from ..strategies.case import Case
 from ..targets import Target
 from ..verdict import NO_MEMORY, Verdict, failed
+from .caller import out_of_memory
 from .phases import Phases
-from .trial import Examiner, out_of_memory
+from .trial import Examiner
 from .triton_hooks import prepare_interpreter
 
 _MOST_CACHED_BYTES = 3 * 2**30
 _SMALL_CASE_SECONDS = 0.01
 """A case that ends sooner has not taken gigabytes from the driver, and asking about memory would slow it."""
+_AWAKE_SECONDS = 0.001
 _SET_BY_NURSERY = ("TRITON_INTERPRET", "OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS")
 
 
@@ -49,6 +52,8 @@ def serve(pipe: Connection, device: str) -> None:
         return
     phases.reply((backend, None if device == "cpu" else str(torch.cuda.get_device_properties(device).uuid)))
     while True:
+        if device != "cpu":
+            _stay_awake(pipe)
         try:
             request = pipe.recv()
         except EOFError:
@@ -65,6 +70,14 @@ def serve(pipe: Connection, device: str) -> None:
         elif large and device != "cpu" and _reserved_bytes() > _MOST_CACHED_BYTES:
             torch.cuda.empty_cache()
         phases.reply(verdict)
+
+
+def _stay_awake(pipe: Connection) -> None:
+    """The next case mostly comes at once, and waking from sleep can take a tenth as long as a small one does."""
+    watch, until = select.poll(), time.monotonic() + _AWAKE_SECONDS
+    watch.register(pipe, select.POLLIN)
+    while not watch.poll(0) and time.monotonic() < until:
+        os.sched_yield()
 
 
 def _examine(examiner: Examiner, case: Case, job: str, tuning: dict[str, str], options: dict[str, Any]) -> Verdict:

@@ -6,6 +6,7 @@ import math
 import os
 import subprocess
 import sys
+import threading
 import time
 
 import torch
@@ -251,6 +252,42 @@ def races(q, k, v, calls=itertools.count(1)):  # noqa: B008
 def ignores_stream(q, k, v):
     with torch.cuda.stream(torch.cuda.default_stream()):
         return forward_only(q, k, v)
+
+
+def ignores_stream_after_a_while(q, k, v):
+    time.sleep(0.003)
+    return ignores_stream(q, k, v)
+
+
+class BackwardOnDefaultStream(torch.autograd.Function):
+    forward = staticmethod(lambda ctx, out: out.clone())
+
+    @staticmethod
+    def backward(ctx, do):
+        with torch.cuda.stream(torch.cuda.default_stream()):
+            return do.clone()
+
+
+def ignores_stream_going_back(q, k, v):
+    return BackwardOnDefaultStream.apply(plain(q, k, v))
+
+
+def joins_its_own_stream(q, k, v, streams=[]):  # noqa: B006
+    streams[:] = streams or [torch.cuda.Stream()]
+    streams[0].wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(streams[0]):
+        out = plain(q, k, v)
+    torch.cuda.current_stream().wait_stream(streams[0])
+    return out
+
+
+class NeedsItsThread(torch.autograd.Function):
+    forward = staticmethod(lambda ctx, out: out.clone())
+    backward = staticmethod(lambda ctx, do: do * (threading.current_thread() is threading.main_thread()))
+
+
+def needs_its_thread(q, k, v):
+    return NeedsItsThread.apply(plain(q, k, v))
 
 
 def asks_triton_for_its_device(q, k, v):

@@ -1,0 +1,226 @@
+"""Calls a kernel in the way that a case asks for, and turns whatever stops it into a verdict."""
+
+import re
+import traceback
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
+from functools import cached_property
+from itertools import compress
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from ..errors import one_line
+from ..loaded import Backend
+from ..operators import OPERATORS
+from ..settings import Settings
+from ..strategies.case import Case
+from ..strategies.layouts import bits
+from ..strategies.tensors import values
+from ..verdict import Problem, Verdict, failed
+from .call import BrokenContract, Call, companions
+from .fresh import FreshMemory
+from .phases import Phases
+from .timing import NotCapturable
+
+T = TypeVar("T")
+
+_FORWARD_ONLY = re.compile(r"requires? grad|automatic differentiation")
+_NO_MEMORY = re.compile(
+    r"can't allocate memory|(CUDA|HIP)\b.{0,40}out of memory|cudaErrorMemoryAllocation|CUDA_ERROR_OUT_OF_MEMORY"
+    r"|hipErrorOutOfMemory|_STATUS_\w*ALLOC(ATION)?_FAILED"
+)
+"""On a full GPU, loading a module or making a handle fails in the driver, where torch's allocator does not see it."""
+_Outcome = tuple[Call, list[dict[str, Tensor]], list[Problem]]
+"""The call, each copy of its results, and any problem seen on the way."""
+_DELAYS = (2_500_000, 20_000_000)
+"""In cycles of the GPU. The second is for a kernel that took longer than the first to launch."""
+_OURS = str(Path(__file__).parent)
+
+
+class Ended(Exception):
+    """The kernel did not return."""
+
+    def __init__(self, verdict: Verdict) -> None:
+        self.verdict = verdict
+
+
+class Caller:
+    def __init__(self, function: Callable[..., Any], backend: Backend, settings: Settings, phases: Phases) -> None:
+        self.function, self.backend, self.phases = function, backend, phases
+        self.operator = OPERATORS[backend.op]
+        self.skipped = backend.skipped_guards(settings)
+        self.home = "cpu" if settings.judge_on_cpu else backend.device
+        self.fresh = FreshMemory(backend.device)
+        self._settings, self._domain = settings, backend.domain(settings)
+        self._device = torch.empty(0, device=backend.device).device
+
+    def outcome(self, case: Case) -> _Outcome:
+        return getattr(self, f"_{case.calls}")(case)
+
+    # One method for each value of the field `calls`.
+
+    def _once(self, case: Case) -> _Outcome:
+        call = self._call(case)
+        return call, [self._run(call)], []
+
+    def _repeat(self, case: Case) -> _Outcome:
+        call, copies, _ = self._once(case)
+        while len(copies) < 3 and not (any_raised(call.suspicions()) and raised(call.changed_inputs())):
+            call.blank_out()
+            copies.append(self._run(call))
+        return call, copies, []
+
+    def _paired(self, case: Case) -> _Outcome:
+        """Calls of the same shape come before this one and between its two passes, as other layers of a model do."""
+        others = companions(case, self.backend, self._domain, self._settings)
+        contents = self._values(others[0])
+        first, earlier, between = (Call(self.function, self.backend, other, contents) for other in others)
+        call = self._call(case)
+        self._spare(first)
+        before = earlier.found() if self._spare(earlier) else {}
+        self._pass(call, call.forward)
+        changes = [differences(before, earlier.found())] if before else []
+        own = call.found()
+        self._spare(between)
+        changes.append(differences(own, call.found()))
+        self._pass(call, call.backward)
+        overwritten = [name for flags in changes for name in raised(flags)]
+        message = "`{}` changed during a later call, after it had been returned"
+        return call, [call.found() | own], [Problem("output_changed", message.format(n), n) for n in overwritten[:1]]
+
+    def _refill(self, case: Case) -> _Outcome:
+        call = self._call(self.operator.companion(case))
+        self._spare(call)
+        call.refill(case, self._values(case))
+        return call, [self._run(call)], []
+
+    def _stream(self, case: Case) -> _Outcome:
+        """The inputs arrive late on a side stream, so that a kernel on any other stream reads them too early."""
+        call = self._call(case)
+        if self.backend.device == "cpu":
+            return call, [self._run(call)], []
+        torch.cuda.synchronize()
+        with torch.cuda.stream(self._side_stream):
+            self._passes(call)  # compiling would hide the delay, and so would set-up that waits for the device
+            for cycles in _DELAYS:
+                call.blank_out()
+                forward, backward = (self._late(call, step, cycles) for step in (call.forward, call.backward))
+                if forward and backward:
+                    break
+        return call, [call.found()], []
+
+    def _late(self, call: Call, step: Callable[[], None], cycles: int) -> bool:
+        """One pass, with its own inputs held up. Whether it had launched all its work before they came."""
+        backward = step == call.backward
+        if backward and not call.differentiable:
+            return True
+        own = (name for name in call.values if (name in call.incoming.values()) == backward)
+        late = {name: call.values[name] for name in own if call.values[name].is_floating_point()}
+        call.write({name: torch.zeros_like(tensor) for name, tensor in late.items()})
+        torch.cuda.synchronize()
+        torch.cuda._sleep(cycles)
+        released = torch.cuda.current_stream().record_event()
+        call.write(late)
+        with self._guarded(call, forward=not backward):
+            step()
+            return not released.query()
+
+    @cached_property
+    def _side_stream(self) -> torch.cuda.Stream:
+        """Just one, since torch keeps a pool of memory for each."""
+        return torch.cuda.Stream()
+
+    def _values(self, case: Case) -> dict[str, Tensor]:
+        return values(case, self.home, dlse="lse" in self.backend.declared.grads)
+
+    def _call(self, case: Case) -> Call:
+        call = Call(self.function, self.backend, case, self._values(case))
+        call.seal()
+        return call
+
+    def _run(self, call: Call) -> dict[str, Tensor]:
+        self._passes(call)
+        return call.found()
+
+    def _spare(self, call: Call) -> bool:
+        """Whether the kernel took this call. It may decline it without declining the case."""
+        try:
+            self._passes(call)
+        except Ended as ended:
+            if ended.verdict.status == "declined":
+                return False
+            raise
+        return True
+
+    def _passes(self, call: Call) -> None:
+        with nullcontext() if "fresh" in self.skipped else self.fresh.standing_by():
+            self._pass(call, call.forward)
+            self._pass(call, call.backward)
+
+    def _pass(self, call: Call, step: Callable[[], None]) -> None:
+        if step == call.backward and not call.differentiable:
+            return
+        with self._guarded(call, forward=step == call.forward):
+            step()
+
+    @contextmanager
+    def _guarded(self, call: Call, forward: bool) -> Iterator[None]:
+        case = call.case
+        with (
+            self.kernel(forward=forward and case.backward),
+            # Zeros too: a failure must not depend on what was freed before it.
+            nullcontext() if "fresh" in self.skipped else self.fresh.poisoned(case.poison),
+            # Autograd's own thread has its own state, which kernels trip over; but waking it is dearer than they are.
+            nullcontext() if case.calls == "once" else torch.autograd.set_multithreading_enabled(False),
+        ):
+            yield
+
+    @contextmanager
+    def kernel(self, forward: bool = False) -> Iterator[None]:
+        """Whatever goes wrong in here is the kernel's doing."""
+        try:
+            with self.phases.kernel():
+                yield
+                if self.backend.device != "cpu":
+                    torch.cuda.synchronize(self._device)
+        except BrokenContract as broken:
+            raise Ended(Verdict("failed", [broken.problem])) from None
+        except NotImplementedError as error:
+            raise Ended(Verdict("declined", reason=" ".join(str(error).split())[:200] or "no reason given")) from None
+        except NotCapturable as error:
+            raise Ended(Verdict("declined", reason=f"a CUDA graph cannot hold it: {error}", fatal=True)) from None
+        except SystemExit as error:
+            raise Ended(failed("exit", f"it called exit({error.code!r})", _trace(error), fatal=True)) from None
+        except BaseException as error:
+            if out_of_memory(error):
+                raise
+            if forward and _FORWARD_ONLY.search(str(error)):
+                reason = "it cannot take inputs that require gradients"
+                raise Ended(Verdict("declined", reason=reason, differentiable=False)) from None
+            raise Ended(failed("exception", one_line(error), _trace(error))) from None
+
+
+def out_of_memory(error: BaseException) -> bool:
+    return isinstance(error, torch.OutOfMemoryError | MemoryError) or bool(_NO_MEMORY.search(str(error)))
+
+
+def raised(flags: Mapping[T, Tensor]) -> list[T]:
+    """Reads all the flags with one wait for the device. Waits are what a GPU shared by many workers is short of."""
+    return list(compress(flags, torch.stack(list(flags.values())).tolist())) if flags else []
+
+
+def any_raised(flags: Sequence[Tensor]) -> bool:
+    return bool(raised(dict(enumerate(flags))))
+
+
+def differences(first: Mapping[str, Tensor], second: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    return {name: (bits(tensor) != bits(second[name])).any() for name, tensor in first.items() if name in second}
+
+
+def _trace(error: BaseException) -> str:
+    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if not frame.filename.startswith(_OURS)]
+    frames = [frame for frame in frames if not frame.filename.endswith("contextlib.py")]
+    return "\n".join(f"{Path(f.filename).name} line {f.lineno}, in {f.name}: {f.line}" for f in frames[-4:])
