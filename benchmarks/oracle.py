@@ -13,6 +13,7 @@ import os
 import statistics
 import sys
 import tempfile
+import threading
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -26,17 +27,20 @@ from torch.nn.functional import scaled_dot_product_attention
 from difftest.check import check
 from difftest.operators.heads import split
 from difftest.plan import Plan
+from difftest.record import Result
 from difftest.references import fused, fused_attention, kda
 from difftest.references.expected import Expected
 from difftest.references.fused_tilings import GENERAL, TUNED, Options, Tile, candidates
 from difftest.references.kda import recurrence
 from difftest.references.kda_bounds import CHUNK, Tokens
+from difftest.search import Search
 from difftest.settings import Settings
 from difftest.strategies.case import Case
 from difftest.strategies.common import CPU_WORK
 from difftest.strategies.domain import complete
 from difftest.strategies.spaces import space_of
 from difftest.strategies.tensors import values
+from difftest.tally import Tally
 from difftest.targets import Target
 from difftest.worker.call import Call
 from difftest.worker.client import Worker
@@ -204,22 +208,30 @@ def delta_rule(size: Size) -> Iterator[Row]:
 
 
 def small_cases(size: Size) -> Iterator[Row]:
-    """The cases of a check at the size that it has on a CPU, drawn beforehand. A first third warms the worker."""
-    settings = Settings(device=size.device)
+    """The cases of a check at the size that it has on a CPU, with every guard. A first fifth warms the worker."""
+    settings = Settings(device=size.device, cases=4 * size.cases)
     with Worker(BACKEND, settings) as worker:
-        plan = Plan(worker.start(), replace(worker.domain, work=CPU_WORK), settings, 0, [])
-        cases, laps = [case for index in range(3 * size.cases) if (case := plan.case(index))], []
+        backend, small = worker.start(), replace(worker.domain, work=CPU_WORK)
+        plan = Plan(backend, small, settings, 0, [])
+        cases, laps = [case for index in range(5 * size.cases) if (case := plan.case(index))], []
         for case in cases:
             started = time.perf_counter()
             laps.append((case, worker.run(case).status == "passed", time.perf_counter() - started))
-    once = [lap for lap in laps[size.cases :] if lap[0].calls == "once"]
-    for what, chosen in (
-        ("forward, one call", [lap for lap in once if not lap[0].backward]),
-        ("with gradients, one call", [lap for lap in once if lap[0].backward]),
-        ("a check's own mix", laps[size.cases :]),
-    ):
-        rate = sum(passed for _, passed, _ in chosen) / (sum(taken for *_, taken in chosen) or math.nan)
-        yield Row(f"verified in one worker: {what}", rate, "a second", "at least 200", rate >= 200)
+        del laps[: size.cases]
+        for what, chosen, least in (
+            ("a check's own mix", laps, 200),
+            ("forward", [lap for lap in laps if not lap[0].backward], None),
+            ("with gradients", [lap for lap in laps if lap[0].backward], None),
+            ("forward, one call", [lap for lap in laps if lap[0].calls == "once" and not lap[0].backward], None),
+            ("with gradients, one call", [lap for lap in laps if lap[0].calls == "once" and lap[0].backward], None),
+        ):
+            rate = sum(passed for _, passed, _ in chosen) / (sum(taken for *_, taken in chosen) or math.nan)
+            aim = (f"at least {least}", rate >= least) if least else ()
+            yield Row(f"verified in one worker: {what}", rate, "a second", *aim)
+        tally, started = Tally(Result(backend=backend.name, op=backend.op), ()), time.perf_counter()
+        Search(worker, small, tally, lambda _: None).run(1, 1, threading.Semaphore())
+        rate = tally.result.passed / (time.perf_counter() - started)
+        yield Row("a search on that worker, which draws its cases as it goes", rate, "a second")
 
 
 def whole_check(size: Size) -> Iterator[Row]:

@@ -84,6 +84,8 @@ def main() -> int:
     words = [f"--difftest-cases={given.cases}", f"--difftest-seed={given.seed}", *given.pytest]
 
     many = measure(given.workers, words, given.set)  # first, so that a cold disk counts against it
+    if given.json:  # in case the long run is cut short
+        given.json.write_text(json.dumps({"command": sys.argv, "many": many}, indent=1) + "\n")
     one = measure("1", words, given.set)
     speedup = one["seconds"] / many["seconds"]
     names = sorted({*one["findings"], *many["findings"]})

@@ -100,9 +100,9 @@ def pytest_xdist_auto_num_workers(config: pytest.Config) -> int | None:
 
 @pytest.hookimpl(optionalhook=True)
 def pytest_configure_node(node: Any) -> None:
-    from .pytest_workers import placement
+    from .pytest_workers import absent_backends, placement
 
-    node.workerinput["difftest"] = {"seed": seed_of(node.config), **placement(node)}
+    node.workerinput["difftest"] = {"seed": seed_of(node.config), "absent": absent_backends(), **placement(node)}
 
 
 @pytest.hookimpl(optionalhook=True)
@@ -170,8 +170,9 @@ def _from_controller(config: pytest.Config) -> dict[str, Any]:
     return dict(getattr(config, "workerinput", {}).get("difftest", {}))
 
 
-def _likely_length(item: pytest.Item) -> tuple[bool, bool]:
-    return bool(made_with(item).get("compiles")), "-bwd" in item.name
+def _likely_length(item: pytest.Item) -> tuple[bool, bool, bool]:
+    made, absent = made_with(item), _from_controller(item.config).get("absent", [])
+    return made.get("kernel") not in absent, bool(made.get("compiles")), "-bwd" in item.name
 
 
 def _refuse_bad_options(config: pytest.Config) -> None:

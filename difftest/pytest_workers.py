@@ -4,8 +4,11 @@ import contextlib
 import math
 import os
 import re
+import sys
 from collections.abc import Iterable
 from fnmatch import fnmatch
+from functools import cache
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -47,6 +50,15 @@ def placement(node: Any) -> dict[str, Any]:
     return place
 
 
+@cache
+def absent_backends() -> list[str]:
+    """Those whose items will probably skip at once. The controller says so, since all workers must collect alike."""
+    from .backends import BUILT_IN
+
+    found = {name for name in {entry.package for entry in BUILT_IN.values()} if name in sys.modules or find_spec(name)}
+    return [name for name, entry in BUILT_IN.items() if entry.package not in found]
+
+
 def scheduler(config: pytest.Config, log: Any) -> Any:
     ours = config.getoption("dist") == "load" and _has_our_tests(config)
     return LongestFirst(config, log) if ours else None
@@ -69,8 +81,8 @@ class LongestFirst(LoadScheduling):
         if self._long or not searches:
             super().schedule()
         elif self._check_nodes_have_same_collection():
-            cache = getattr(self.config, "cache", None)
-            seconds = cache.get(SECONDS, {}) if cache else {}
+            earlier = getattr(self.config, "cache", None)
+            seconds = earlier.get(SECONDS, {}) if earlier else {}
             self._waiting = sorted(searches, key=lambda index: -seconds.get(ids[index], math.inf))
             self.collection, self.maxschedchunk = ids, self.config.getoption("maxschedchunk") or len(ids)
             self.pending[:] = sorted(set(range(len(ids))) - set(searches)) + self._waiting

@@ -195,7 +195,7 @@ class Search:
 
 def _plainest_case(domain: Domain, backward: bool) -> Case | None:
     within = domain.narrowed([equals("backward", backward)])
-    return within and within.nearest(domain.space.probe)
+    return within.nearest(domain.space.probe) if within else None
 
 
 def _drawn_ahead(plan: Plan, turns: Iterator[Turn], worker: Worker) -> Generator[tuple[Turn, Case | None], None, None]:

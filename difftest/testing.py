@@ -13,7 +13,7 @@ from typing import Any
 import pytest
 
 from . import text
-from .backends import BUILT_IN, FOLDER
+from .backends import BUILT_IN
 from .config import settings_for
 from .declare import ATTRIBUTE, Declaration
 from .errors import DomainError, NothingToCheck, UsageError
@@ -102,9 +102,8 @@ def names_of(item: pytest.Function, folder: Path) -> list[str]:
 
 
 def _compiles(kernel: Callable[..., Any] | str, settings: Settings) -> bool:
-    """A guess, which only orders the items. A built-in's declaration cannot be had without importing its library."""
     if isinstance(kernel, str) and kernel in BUILT_IN:
-        return "specializes" in (FOLDER / f"{BUILT_IN[kernel].module}.py").read_text("utf-8")
+        return BUILT_IN[kernel].compiles
     return bool(settings.specializes or getattr(kernel, ATTRIBUTE, Declaration()).specializes)
 
 

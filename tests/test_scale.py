@@ -6,6 +6,7 @@ import re
 import shutil
 import subprocess
 import sys
+from importlib.util import find_spec
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -16,8 +17,9 @@ import typer
 from difftest import shards
 from difftest.commands.check import check
 from difftest.errors import UsageError
+from difftest.pytest_plugin import pytest_collection_modifyitems
 from difftest.pytest_record import SECONDS
-from difftest.pytest_workers import LongestFirst
+from difftest.pytest_workers import LongestFirst, absent_backends
 from difftest.record import Record
 from difftest.report.merge import merged, status
 
@@ -136,6 +138,16 @@ test_it = difftest.make_test({kernel("logs_variants")!r}, **options)"""
     assert run(source, "--difftest-seed=0")[0] == 0
     variants = set(Path("log").read_text().splitlines())
     assert len(variants) == 4 and "128 torch.bfloat16" in variants
+
+
+def test_without_times_backends_that_compile_go_first_and_absent_ones_last(pytester, monkeypatch):
+    names = ["fa2", "sdpa.math", "sdpa.cudnn"]
+    assert "sdpa.math" not in absent_backends() and ("fa2" in absent_backends()) == (not find_spec("flash_attn"))
+    lines = [f"test_{n} = difftest.make_test({name!r}, dtype='float16')" for n, name in enumerate(names)]
+    items = pytester.getitems("\n".join(["import difftest", *lines]))
+    monkeypatch.setattr(items[0].config, "workerinput", {"difftest": {"absent": ["fa2"]}}, raising=False)
+    pytest_collection_modifyitems(items[0].config, items)
+    assert [item.name for item in items] == [f"test_{n}[float16-{way}]" for n in (2, 1, 0) for way in ("bwd", "fwd")]
 
 
 class Node(SimpleNamespace):
