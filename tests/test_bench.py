@@ -4,6 +4,7 @@ import statistics
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 from itertools import count
 from pathlib import Path
 from random import Random
@@ -28,7 +29,6 @@ from difftest.targets import Target
 from difftest.worker import clocks
 from difftest.worker.client import Worker
 from difftest.worker.lock import DeviceLock
-from difftest.worker.phases import Phases
 from difftest.worker.serve import describe
 from difftest.worker.trial import Examiner
 
@@ -107,7 +107,7 @@ def test_a_probe_steps_out_of_a_known_failure_only_if_the_shape_lies_outside_it(
 def test_a_backward_shape_that_varies_is_judged_again_by_the_reference_it_had(monkeypatch):
     target, settings = Target(f"{CHEATS}:varies"), Settings(op="attention", device="cpu", precision="strict")
     function = target.load("cpu")
-    examiner = Examiner(function, describe(function, target, settings, "cpu"), settings, Phases(Mock()))
+    examiner = Examiner(function, describe(function, target, settings, "cpu"), settings, Mock(kernel=nullcontext))
     monkeypatch.setattr("difftest.worker.judge._ELEMENTS_AT_ONCE", 1)
     case = shape(backward=True).case
     assert examiner.examine(case, "hold", {}, {}).status == "passed"

@@ -10,6 +10,7 @@ import time
 import traceback
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import psutil
 import pytest
@@ -127,3 +128,17 @@ def test_two_threads_may_close_a_worker_at_once(kernel):
     with ThreadPoolExecutor(2) as pool:
         closings = [pool.submit(worker.close) for _ in range(2)]
     assert sorted(each.result() is None for each in closings) == [False, True]
+
+
+def test_time_goes_to_the_phase_that_it_was_spent_in_however_late_that_is_read(monkeypatch):
+    notes, theirs = os.pipe2(os.O_NONBLOCK)
+    clock = SimpleNamespace(monotonic=lambda: 10.0)
+    monkeypatch.setattr(phases, "time", clock)
+    timeline = phases.Timeline(notes)
+    os.write(theirs, b"10.25 kernel \n10.75 judging \n11 kernel \n11.25 compiling tuning\n11.5 kernel a b.py line 3\n")
+    clock.monotonic = lambda: 500.0  # the engine was suspended
+    timeline.catch_up()
+    assert timeline.spent == {"kernel": 1.75, "compiling": 0.25, "judging": 0.5}
+    assert (timeline.phase, timeline.place, timeline.present) == ("kernel", "a b.py line 3", 1.25)
+    os.close(notes)
+    os.close(theirs)

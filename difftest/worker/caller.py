@@ -169,12 +169,13 @@ class Caller:
     @contextmanager
     def _guarded(self, call: Call, forward: bool) -> Iterator[None]:
         case = call.case
+        plain = (case.calls, case.poison) == ("once", "zeros")
         with (
             self.kernel(forward=forward and case.backward),
             # Zeros too: a failure must not depend on what was freed before it.
             nullcontext() if "fresh" in self.skipped else self.fresh.poisoned(case.poison),
-            # Autograd's own thread has its own state, which kernels trip over; but waking it is dearer than they are.
-            nullcontext() if case.calls == "once" else torch.autograd.set_multithreading_enabled(False),
+            # Kernels trip over the state of autograd's own thread, but a visit to it costs more than a small pass.
+            nullcontext() if plain else torch.autograd.set_multithreading_enabled(False),
         ):
             yield
 

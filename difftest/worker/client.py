@@ -2,7 +2,9 @@
 
 import atexit
 import contextlib
+import io
 import os
+import pickle
 import select
 import signal
 import socket
@@ -27,7 +29,7 @@ from ..targets import Target
 from ..verdict import KILLED, Verdict, failed
 from . import boot
 from .lock import DeviceLock
-from .phases import TUNING, send
+from .phases import TUNING, Timeline
 
 _TICK = 0.1
 _JUDGING_TIMEOUT = 1800.0
@@ -147,8 +149,11 @@ class Worker:
         (pipe, their_pipe), (self._life, their_life) = socket.socketpair(), socket.socketpair()
         self._log = tempfile.TemporaryFile("a+b")  # noqa: SIM115
         self._pipe, self._answered = Connection(pipe.detach()), False
-        with their_pipe, their_life, contextlib.suppress(OSError):
-            socket.send_fds(nursery.control, [b"w"], [their_pipe.fileno(), their_life.fileno(), self._log.fileno()])
+        self._notes, their_notes = map(io.FileIO, os.pipe(), "rw")
+        os.set_blocking(self._notes.fileno(), False)
+        with their_pipe, their_life, their_notes, contextlib.suppress(OSError):
+            theirs = their_pipe, their_life, self._log, their_notes
+            socket.send_fds(nursery.control, [b"w"], [end.fileno() for end in theirs])
         try:
             limit = max(self.settings.compile_limit, 120)
             # A worker writes no file, and a pickled Path cannot cross between Python 3.12 and 3.13.
@@ -268,7 +273,7 @@ class Worker:
                 self._life.shutdown(socket.SHUT_WR)
                 self._life.settimeout(30 if self._answered else 0.2)  # a nursery that is starting has no keeper yet
                 status = self._life.recv(16)
-            for resource in (self._pipe, self._life, self._log):
+            for resource in (self._pipe, self._life, self._log, self._notes):
                 resource.close()
             self._pipe, self.history, self._warm = None, [], set()
             return int(status) if status else None
@@ -301,43 +306,37 @@ class Worker:
     ) -> Any:
         assert self._pipe
         limits = {"kernel": kernel_limit, "compiling": compile_limit, "judging": _JUDGING_TIMEOUT}
-        self._spent = dict.fromkeys(limits, 0.0)
-        phase, place, then = "judging", "", time.monotonic()
-        returned = 0.0  # the seconds of the calls that have ended, since the kernel's limit is for each
-        ends = select.poll()
+        timeline = Timeline(self._notes.fileno())
+        self._spent, ends = timeline.spent, select.poll()
         for end in (self._pipe, self._life):
             ends.register(end, select.POLLIN)
         with contextlib.suppress(EOFError, OSError):
-            send(self._pipe, request)
+            self._pipe.send_bytes(pickle.dumps(request))
             if self.meanwhile and lock:
                 self.meanwhile()
             while True:
                 ready = dict(ends.poll(1e3 * _TICK))
-                now = time.monotonic()
-                # A long gap means that this process was suspended, which is no fault of the kernel's.
-                self._spent[phase] += min(now - then, 10 * _TICK)
-                then = now
+                timeline.catch_up()
+                self._answered |= timeline.heard
                 if self.stop.is_set():
                     self.close()
                     raise Stopped
                 if self._pipe.fileno() in ready:
-                    (kind, body), self._answered = self._pipe.recv(), True
-                    if kind == "reply":
-                        return body
-                    phase, place = kind, body
-                    returned = self._spent["kernel"] if phase == "judging" else returned
-                elif ready:
+                    reply, self._answered = self._pipe.recv(), True
+                    return reply
+                if ready:
                     break
-                if self._spent[phase] - returned * (phase == "kernel") > limits[phase]:
+                phase = timeline.phase
+                if timeline.present > limits[phase]:
                     self.close()
-                    raise _Lost(_timed_out(phase, place, limits[phase]))
-                unseen = compiles and phase == "kernel" and self._spent[phase] - returned > _SURELY_COMPILING_SECONDS
+                    raise _Lost(_timed_out(phase, timeline.place, limits[phase]))
+                unseen = compiles and phase == "kernel" and timeline.present > _SURELY_COMPILING_SECONDS
                 if (phase == "compiling" or unseen) and lock and lock.keeps_a_timer_waiting():
-                    self._pause_for(lock, busy=unseen or place == TUNING)
-                    then = time.monotonic()
+                    self._pause_for(lock, busy=unseen or timeline.place == TUNING)
+                    timeline.leave_out_pause()
         wait([self._life], 5)  # let it finish dying, so that its own status is the one reported
         self.printed = _tail(self._log)
-        raise _Lost(_died(self.close(), phase, self.printed))
+        raise _Lost(_died(self.close(), timeline.phase, self.printed))
 
     def _pause_for(self, lock: DeviceLock, busy: bool) -> None:
         """A compile can take minutes, and while a timer waits for it, every other worker waits for the timer."""

@@ -43,7 +43,7 @@ def main(control_fd: int, device: str) -> None:
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     control = socket.socket(fileno=control_fd)
 
-    def keep(pipe: int, life: int, log: int) -> None:
+    def keep(pipe: int, life: int, log: int, notes: int) -> None:
         control.close()
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
 
@@ -52,13 +52,13 @@ def main(control_fd: int, device: str) -> None:
             os.close(life)
             os.dup2(log, 1)
             os.dup2(log, 2)
-            serve(Connection(pipe), device)
+            serve(Connection(pipe), notes, device)
 
         pid = _fork(work)
         os.close(pipe)
         _watch(pid, life)
 
-    while fds := socket.recv_fds(control, 1, 3)[1]:
+    while fds := socket.recv_fds(control, 1, 4)[1]:
         _fork(partial(keep, *fds))
         for fd in fds:
             os.close(fd)

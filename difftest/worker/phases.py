@@ -1,19 +1,22 @@
-"""Tells the engine whether the worker is in the kernel, compiling it, or judging: compiling is not a hang."""
+"""Tells the engine whether the worker is in the kernel, compiling it, or judging: compiling is not a hang.
+
+The notes have a pipe of their own, which the engine reads now and then. Waking it for each would slow small cases.
+"""
 
 import gc
-import pickle
+import os
 import sys
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
-from multiprocessing.connection import Connection
+from contextlib import contextmanager, suppress
 from traceback import walk_stack
-from typing import Any
 
 TUNING = "tuning"
 """The place of a compile that also runs kernels."""
 
+_LONGEST_GAP = 1.0
+"""A longer one means that the engine was suspended, which is no fault of the kernel's."""
 _COMPILING = frozenset(
     {"compile", "_compile", "_do_compile", "compile_module_from_src", "_find_and_load", "build_and_load"}
     | {"compile_fx", "compile_fx_inner", "precompile", "_run_ninja_build", "run_ninja"}
@@ -23,8 +26,10 @@ _TUNING = frozenset({"_bench", "benchmark_all_configs"})
 
 
 class Phases:
-    def __init__(self, pipe: Connection) -> None:
-        self._pipe, self._lock, self._in_kernel = pipe, threading.Lock(), False
+    """The worker's side."""
+
+    def __init__(self, notes: int) -> None:
+        self._notes, self._lock, self._in_kernel = notes, threading.Lock(), False
         threading.Thread(target=self._sample, daemon=True).start()
 
     @contextmanager
@@ -35,26 +40,54 @@ class Phases:
         finally:
             self._enter("judging")
 
-    def reply(self, body: Any) -> None:
-        with self._lock:
-            send(self._pipe, ("reply", body))
-
     def _enter(self, phase: str) -> None:
         with self._lock:
             self._in_kernel = phase == "kernel"
-            send(self._pipe, (phase, ""))
+            self._note(phase, "")
 
     def _sample(self) -> None:
         while True:
             time.sleep(0.1)
             with self._lock:
                 if self._in_kernel:
-                    send(self._pipe, _look())
+                    self._note(*_look())
+
+    def _note(self, phase: str, place: str) -> None:
+        os.write(self._notes, f"{time.monotonic()} {phase} {' '.join(place.split())}\n".encode(errors="replace"))
 
 
-def send(pipe: Connection, message: Any) -> None:
-    """`Connection.send` takes longer to set up its pickler than to send."""
-    pipe.send_bytes(pickle.dumps(message))
+class Timeline:
+    """The engine's side: where the time of one request has gone. `notes` must not block."""
+
+    def __init__(self, notes: int) -> None:
+        self.phase, self.place, self.heard = "judging", "", False
+        self.spent = {"kernel": 0.0, "compiling": 0.0, "judging": 0.0}
+        self._notes, self._then, self._returned = notes, time.monotonic(), 0.0
+
+    @property
+    def present(self) -> float:
+        """The seconds of the present phase. Those of the kernel start again with each call."""
+        return self.spent[self.phase] - self._returned * (self.phase == "kernel")
+
+    def catch_up(self) -> None:
+        now, text = time.monotonic(), b""
+        with suppress(BlockingIOError):
+            while part := os.read(self._notes, 2**12):
+                text += part
+        for line in text.decode().splitlines():
+            at, phase, self.place = line.split(" ", 2)
+            self._advance(float(at))
+            self.phase, self.heard = phase, True
+            self._returned = self.spent["kernel"] if phase == "judging" else self._returned
+        self._advance(now)
+
+    def leave_out_pause(self) -> None:
+        self._then = time.monotonic()
+
+    def _advance(self, to: float) -> None:
+        if to > self._then:
+            self.spent[self.phase] += min(to - self._then, _LONGEST_GAP)
+            self._then = to
 
 
 @contextmanager

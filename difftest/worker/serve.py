@@ -3,6 +3,7 @@
 import faulthandler
 import gc
 import os
+import pickle
 import platform
 import select
 import sys
@@ -35,9 +36,9 @@ _AWAKE_SECONDS = 0.001
 _SET_BY_NURSERY = ("TRITON_INTERPRET", "OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS")
 
 
-def serve(pipe: Connection, device: str) -> None:
+def serve(pipe: Connection, notes: int, device: str) -> None:
     faulthandler.enable(all_threads=False)
-    phases = Phases(pipe)
+    phases = Phases(notes)
     target, settings, environment = pipe.recv()
     for name in set(os.environ) - set(environment) - set(_SET_BY_NURSERY):
         del os.environ[name]
@@ -48,9 +49,9 @@ def serve(pipe: Connection, device: str) -> None:
         backend = describe(function, target, settings, device)
         examiner = Examiner(function, backend, settings, phases)
     except (UsageError, DomainError, Unavailable) as error:
-        phases.reply(error)
+        _reply(pipe, error)
         return
-    phases.reply((backend, None if device == "cpu" else str(torch.cuda.get_device_properties(device).uuid)))
+    _reply(pipe, (backend, None if device == "cpu" else str(torch.cuda.get_device_properties(device).uuid)))
     while True:
         if device != "cpu":
             _stay_awake(pipe)
@@ -59,7 +60,7 @@ def serve(pipe: Connection, device: str) -> None:
         except EOFError:
             return
         if request == "sources":
-            phases.reply(_sources())
+            _reply(pipe, _sources())
             continue
         started = time.monotonic()
         with fused.using(settings.oracle == "fused" and device != "cpu"):
@@ -69,7 +70,11 @@ def serve(pipe: Connection, device: str) -> None:
             verdict = failed("crash", fault, fatal=True)
         elif large and device != "cpu" and _reserved_bytes() > _MOST_CACHED_BYTES:
             torch.cuda.empty_cache()
-        phases.reply(verdict)
+        _reply(pipe, verdict)
+
+
+def _reply(pipe: Connection, body: Any) -> None:
+    pipe.send_bytes(pickle.dumps(body))  # `send` takes longer to set up its pickler than to send
 
 
 def _stay_awake(pipe: Connection) -> None:
