@@ -455,9 +455,9 @@ def test_a_shared_build_is_refused_once_its_source_changes(repo, gate):
 
 @pytest.mark.parametrize("source", ["made.py.in", "generate.py"])
 def test_generated_code_is_refused_once_its_source_changes(repo, gate, source):
-    files = {"kernel.py": "from made import attend", source: kernel(), ".gitignore": "made.py", "README": ""}
+    files = {"kernel.py": "from made import attend", source: kernel(), ".gitignore": "made.py", "MANIFEST.in": ""}
     repo.commit(files | {"made.py": kernel()})
-    repo.write({"README": "Edited."})
+    repo.write({"MANIFEST.in": "include README"})
     assert gate(*QUICK)[0] == 0
     repo.write({source: WRONG, "made.py": WRONG})
     with pytest.raises(UsageError, match=rf"{source} changed, and the base would run the head's made\.py"):

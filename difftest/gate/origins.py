@@ -13,7 +13,7 @@ from .checkout import Checkout
 from .side import is_checker
 
 _NATIVE = (".c", ".cc", ".cpp", ".cxx", ".cu", ".cuh", ".h", ".hpp", ".hip", ".inl", ".pyx", ".rs", "CMakeLists.txt")
-_TEMPLATES = (".in", ".j2", ".jinja", ".jinja2", ".mako", ".tmpl", ".template")
+_TEMPLATES = (".py.in", ".j2", ".jinja", ".jinja2", ".mako", ".tmpl", ".template")
 _BUILD_FILES = ("setup.py", "pyproject.toml", "CMakeLists.txt", "meson.build")
 _OWN_ENVIRONMENT = "build the base in an environment of its own, and give that as --base-python"
 
