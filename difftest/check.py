@@ -80,6 +80,7 @@ class Check:
                 self._replay_saved()
             if not result.inapplicable:
                 self._explore(lanes, slots)
+                self.search.last_word()
         with slots:
             self._report_suspects()
         self.tally.conclude(

@@ -66,6 +66,10 @@ class Known:
         return matches(space, parse(space, self.where), case)
 
     @property
+    def is_of_gradients(self) -> bool:
+        return bool(self.outputs) and all(name.startswith("d") for name in self.outputs)
+
+    @property
     def _writes_anywhere(self) -> bool:
         return self.kind == "stray_write" and not self.outputs
 

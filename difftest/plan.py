@@ -18,6 +18,8 @@ from .strategies.case import Case
 from .strategies.domain import Domain
 from .strategies.limits import equals, parse
 
+_ATTEMPTS = 100
+
 
 class Plan:
     def __init__(
@@ -39,7 +41,11 @@ class Plan:
         self._groups: list[Domain] = []
         self._lock = threading.Lock()
         found = self._variants(backend, settings, spent, place)
-        self.variants = list(filter(self._can_pass, found.values())) or list(found.values()) or [domain]
+        useful = list(filter(self._can_pass, found.values()))
+        if found and not any(map(self._is_clear, useful)) and (extra := self._clear_variant(backend, settings)):
+            key, found[key] = extra
+            useful = [found[key]] * max(1, len(useful)) + useful  # so that it has half of the cases
+        self.variants = useful or list(found.values()) or [domain]
         self.compiled = list(found)
         """What `Backend.variant` gives in each variant. Empty for a backend that does not specialize."""
 
@@ -81,38 +87,42 @@ class Plan:
         picker = Groups(self.domain.space, _compiled_factors(self.domain, compiled), self.seed, settings.large)
         cap, (part, parts) = backend.max_compiles(settings), place
         most = max(1, len(range(part, cap - cap // 4, parts)))
-        avoidable = [each for each in self._known if not each.encloses(self.domain)]
-
-        def around(case: Case) -> Domain | None:
-            return self.domain.narrowed(backend.variant_limits(case, settings))
-
-        def clear(variant: Domain | None) -> bool:
-            """A known failure may take every case that it covers. With no clear variant, none might be verified."""
-            return variant is not None and not any(each.encloses(variant) for each in avoidable)
-
-        def full() -> bool:
-            return len(chosen) >= most and any(map(clear, chosen.values()))
-
-        chosen = {backend.variant(case, settings): around(case) for case in spent}
-        spare: dict[tuple[object, ...], Domain] = {}
+        chosen = {backend.variant(case, settings): case for case in spent}
         usual = None if part else self.domain.nearest(self.domain.space.realistic[-1])
+        around = usual and self.domain.narrowed(backend.variant_limits(usual, settings))
+        if usual and around and around.least_work() <= around.work and len(chosen) < most and self._can_pass(around):
+            chosen.setdefault(backend.variant(usual, settings), usual)  # what models use is never left to chance
         # A variant that is cheap at its smallest leaves room for the fields that still vary.
         cheap = replace(self.domain, work=self.domain.work / 4)
-        for attempt in range(-1, 4 * cap * (1 + len(self._known))):
-            if full():
+        futile = None
+        for attempt in range(4 * cap * (1 + len(self._known))):
+            if len(chosen) >= most:
                 break
-            if attempt < 0:  # what models use is never left to chance
-                case = usual if usual and (within := around(usual)) and within.least_work() <= within.work else None
-            else:
-                case = draw(group := picker.group(cheap), group, f"{self.seed}/variant {attempt}")
-            if case and (variant := around(case)):
-                room = len(chosen) < most - 1 or any(map(clear, (variant, *chosen.values())))
-                kept = chosen if room and self._can_pass(variant) else spare
-                kept.setdefault(backend.variant(case, settings), variant)
-        for key in sorted(spare, key=lambda key: not self._can_pass(spare[key])):
-            if not chosen or (len(chosen) < most and self._can_pass(spare[key])):
-                chosen[key] = spare[key]
-        return {key: variant for key, variant in chosen.items() if variant}
+            group = picker.group(cheap)
+            if case := draw(group, group, f"{self.seed}/variant {attempt}"):
+                if self._can_pass(self.domain.narrowed(backend.variant_limits(case, settings)) or self.domain):
+                    chosen.setdefault(backend.variant(case, settings), case)
+                else:
+                    futile = case
+        if futile and not chosen:
+            chosen[backend.variant(futile, settings)] = futile
+        narrowed = {key: self.domain.narrowed(backend.variant_limits(case, settings)) for key, case in chosen.items()}
+        return {key: variant for key, variant in narrowed.items() if variant}
+
+    def _clear_variant(self, backend: Backend, settings: Settings) -> tuple[tuple[object, ...], Domain] | None:
+        cheap = replace(self.domain, work=self.domain.work / 4)
+        for attempt in range(_ATTEMPTS):
+            case = draw(cheap, cheap, f"{self.seed}/clear variant {attempt}")
+            variant = self.domain.narrowed(backend.variant_limits(case, settings)) if case else None
+            if case and variant and self._is_clear(variant):
+                return backend.variant(case, settings), variant
+        return None
+
+    def _is_clear(self, variant: Domain) -> bool:
+        """A known failure may take every case that it covers. Without a clear variant, none might be verified."""
+        backward = True in variant.pools["backward"]
+        possible = (each for each in self._known if backward or not each.is_of_gradients)
+        return not any(each.encloses(variant) and not each.encloses(self.domain) for each in possible)
 
     def _can_pass(self, variant: Domain) -> bool:
         return not any(each.leaves_nothing_of(variant) for each in self._known)

@@ -51,32 +51,32 @@ class Search:
         self._shard = (number + zlib.crc32(self.backend.name.encode(errors="replace"))) % self._shards
         self._uncounted = 0
         """How many of `ran` are another shard's to count."""
+        self._gradients: dict[bool, Verdict] = {}
+        """A verdict that had gradients, and one that could have none."""
 
     def first_contact(self) -> None:
         """The plainest calls show whether the kernel has a backward pass, and whether Triton is interpreting it."""
-        specializes, on_gpu = any(self.backend.compile_settings(self.settings)), self.backend.device != "cpu"
-        dear = specializes and (on_gpu or self.backend.max_compiles(self.settings) < 2)
-        if dear and False in self.domain.pools["backward"]:
-            return  # without gradients its cases still check the forward pass, so this is not worth a compile
-        places, small = [self.domain], replace(self.domain, work=self.domain.work / _INTERPRETER_SLOWDOWN)
-        if dear or (specializes and self._place[1] > 1):  # these get compiled in any case
-            within, seed = self.domain if on_gpu else small, self.settings.seed or 0
-            places = Plan(self.backend, within, self.settings, seed, [], self._place, self.tally.known).variants
-        seen, lacks = [], None
-        for place in places:
-            seen += [forward := self._plainest(place, backward=False), backward := self._plainest(place, backward=True)]
-            if not (lacks := backward and self._why_no_gradients(place, forward, backward)):
-                break
+        result = self.tally.result
+        specializes = any(self.backend.compile_settings(self.settings))
+        if specializes and (self.backend.device != "cpu" or self.backend.max_compiles(self.settings) < 2):
+            return  # a compile is too dear to spend on this
+        within, small = self.domain, replace(self.domain, work=self.domain.work / _INTERPRETER_SLOWDOWN)
+        if specializes and self._place[1] > 1:  # or every item would compile the plainest variant
+            within = Plan(self.backend, small, self.settings, self.settings.seed or 0, [], self._place).variants[0]
+        forward, backward = self._plainest(within, backward=False), self._plainest(within, backward=True)
         self._given = list(self.ran)
-        if any(verdict and verdict.interpreted for verdict in seen):
+        if any(verdict and verdict.interpreted for verdict in (forward, backward)):
             self.domain = small
             if "bfloat16" in self.domain.pools["dtype"]:
                 self._rule_out(equals("dtype", "bfloat16"), "bfloat16 (Triton's interpreter computes wrongly in it)")
-        if lacks and not self.tally.result.inapplicable:
-            self._rule_out(equals("backward", True), f"gradients ({lacks})")
+        # To decline one backward pass is not to lack them all, so that is left to the search.
+        if backward and backward.differentiable is False and not result.inapplicable:
+            self._rule_out_gradients(backward)
 
     def count(self, case: Case, verdict: Verdict, history: Sequence[Case]) -> None:
         """`history` is what the case's process had run before it."""
+        if verdict.differentiable is not None:
+            self._gradients[verdict.differentiable] = verdict
         if verdict.differentiable is False:
             case = case.replace(backward=False, layout_do="contiguous")
         self.ran.append(case)
@@ -109,6 +109,12 @@ class Search:
         with ThreadPoolExecutor(lanes) as pool:
             list(pool.map(lane, range(len(work))))
         self._given = list(self.ran)
+
+    def last_word(self) -> None:
+        """Where first contact was too dear, only the whole search shows that the kernel has no backward pass."""
+        only_gradients = False not in self.domain.pools["backward"]
+        if only_gradients and [*self._gradients] == [False] and not self.tally.result.inapplicable:
+            self._rule_out_gradients(self._gradients[False])
 
     def _plan(self, seed: int) -> Plan:
         """Saved cases differ between machines, so they shape the plan only if the cap on compiles forces it."""
@@ -160,19 +166,9 @@ class Search:
             return True
         return any(kinds.count(kind) >= most for kind, most in _ENOUGH.items())
 
-    def _why_no_gradients(self, domain: Domain, forward: Verdict | None, backward: Verdict) -> str | None:
-        if backward.status != "declined":
-            return "the output has no grad_fn" if backward.differentiable is False else None
-        if backward.differentiable is None and not forward and (case := _plainest_case(domain, backward=True)):
-            # Only the same call without gradients shows which of its passes the kernel has declined.
-            case = case.replace(backward=False, layout_do="contiguous")
-            if self.backend.domain(replace(self.settings, mode="both")).allows(case):
-                forward = self.worker.run(case)
-        refused = backward.differentiable is False or (forward and forward.status != "declined")
-        return backward.reason if refused else None
-
     def _plainest(self, domain: Domain, backward: bool) -> Verdict | None:
-        case = _plainest_case(domain, backward)
+        within = domain.narrowed([equals("backward", backward)])
+        case = within and within.nearest(self.domain.space.probe)
         if not case or self.enough() or len(self.ran) == self.cases:
             return None
         verdict = self.worker.run(case)
@@ -185,17 +181,16 @@ class Search:
                 self.count(case, verdict, self.worker.history[:-1])
         return verdict
 
+    def _rule_out_gradients(self, verdict: Verdict) -> None:
+        reason = verdict.reason if verdict.status == "declined" else "the output has no grad_fn"
+        self._rule_out(equals("backward", True), f"gradients ({reason})")
+
     def _rule_out(self, limit: Limit, gap: str) -> None:
         result, narrower = self.tally.result, self.domain.narrowed([limit.negated()])
         result.not_checked.append(gap)
         self.domain = narrower or self.domain
         if narrower is None:
             result.inapplicable, result.reason = True, f"it cannot be checked for {gap}"
-
-
-def _plainest_case(domain: Domain, backward: bool) -> Case | None:
-    within = domain.narrowed([equals("backward", backward)])
-    return within.nearest(domain.space.probe) if within else None
 
 
 def _drawn_ahead(plan: Plan, turns: Iterator[Turn], worker: Worker) -> Generator[tuple[Turn, Case | None], None, None]:

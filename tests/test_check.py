@@ -82,13 +82,21 @@ def test_a_limit_fixes_an_option_that_the_function_does_not_name(checked):
         checked("always_causal", where=("sinks=true",))
 
 
-@pytest.mark.parametrize("name", ["forward_only", "through_numpy", "declines_backward"])
+@pytest.mark.parametrize("name", ["forward_only", "through_numpy"])
 def test_a_kernel_without_backward_passes_and_is_said_to_lack_it(checked, name):
     result = checked(name, cases=12)
     assert result.status == "passed" and result.not_checked[0].startswith("gradients")
     for compiling in ({}, {"specializes": ("head_dim",), "max_compiles": 1}):
         alone = checked(name, mode="bwd", **compiling)
         assert exit_status([alone]) == 3 and alone.inapplicable and "gradients" in alone.reason
+
+
+def test_a_backward_pass_that_is_declined_for_some_shapes_is_checked_on_the_others(checked):
+    small = {"where": ("seqlen_q=32,40", "seqlen_k<50"), "fail_fast": True, "shrink_budget": 0}
+    for mode in ("both", "bwd"):
+        assert checked("wrong_where_it_has_a_backward", mode=mode, **small).failures[0].case["backward"]
+    never = checked("wrong_where_it_has_a_backward", where=("seqlen_q=40", "seqlen_k<50"))
+    assert never.status == "passed" and never.declined and "gradients" in never.not_checked
 
 
 def test_rounded_scores_pass_as_standard_and_fail_as_strict(checked):

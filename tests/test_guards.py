@@ -62,6 +62,16 @@ def test_fresh_memory_of_any_size_holds_poison_and_has_a_zone(size, poison):
     assert [fresh.overrun(some) for some in (made, made[:1], made[1:2])] == [[True], [False], [True]]
 
 
+def test_an_allocation_that_has_grown_leaves_no_zone_at_its_old_address():
+    fresh = FreshMemory("cpu")
+    with fresh.poisoned("zeros"):
+        workspace = torch.empty(100)
+    [zone], result = fresh._zones.values(), torch.ones(10_000)[:100]
+    workspace.resize_(10_000)
+    fresh._zones[result.data_ptr()] = zone  # as when the allocator hands that address out again
+    assert fresh.overrun([result, workspace]) == []
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", ["ignores_stream", "ignores_stream_after_a_while", "ignores_stream_going_back"])
 def test_a_kernel_on_the_wrong_stream_is_caught(checked, name):

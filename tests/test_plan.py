@@ -134,19 +134,23 @@ def test_a_plainest_call_that_fails_counts_in_any_shard(shard):
     assert search.tally.result.failed == 1
 
 
-@pytest.mark.parametrize("with_gradients", [0, 1, 3])
-def test_on_a_gpu_gradients_are_ruled_out_only_if_no_variant_has_them(with_gradients):
+@pytest.mark.parametrize(
+    ("by_variant", "ruled_out"),
+    [([False] * 3, True), ([False, None, False], True), ([False, False, True], False), ([None] * 3, False)],
+)
+def test_on_a_gpu_gradients_are_ruled_out_only_if_no_case_had_them(by_variant, ruled_out):
     search, dims = search_of(where=("backward=true",), specializes=("head_dim",)), []
 
     def run(case):
         dims.extend({case.head_dim} - {*dims})
-        return Verdict("passed", shares={"out": 0.1}, differentiable=dims.index(case.head_dim) >= 3 - with_gradients)
+        has = by_variant[dims.index(case.head_dim)]
+        return Verdict("declined") if has is None else Verdict("passed", shares={"out": 0.1}, differentiable=has)
 
     search.worker.run = run
     search.first_contact()
-    assert search.tally.result.inapplicable == (not with_gradients)
     search.run(0, 1, threading.Semaphore())
-    assert len(dims) == 3
+    search.last_word()
+    assert (len(dims), search.tally.result.inapplicable) == (3, ruled_out)
 
 
 def test_saved_cases_change_the_plan_only_to_keep_the_cap_on_compiles():
@@ -170,16 +174,21 @@ def test_no_variant_lies_wholly_in_a_known_failure_unless_all_do():
     assert len(head_dims(("head_dim>32",))) == 1
 
 
-@pytest.mark.parametrize("entry", [{"kind": "exception", "message": "out of resource"}, {"outputs": ("dq",)}])
-@pytest.mark.parametrize("replayed", [False, True])
-def test_even_a_plan_with_room_for_one_variant_has_one_clear_of_known_failures(entry, replayed):
-    settings = Settings(specializes=("head_dim",), max_compiles=4)
+@pytest.mark.parametrize(
+    ("entry", "mode", "replayed", "wide"),
+    [
+        ({"kind": "exception", "message": "out of resource"}, "fwd", (64, 256), [False, False, True, True]),
+        ({"outputs": ("dq",)}, "bwd", (), [False, True]),
+        ({"outputs": ("dq",)}, "fwd", (), [True]),
+        ({}, "fwd", (64,), [False]),
+    ],
+)
+def test_variants_that_all_lie_in_known_failures_get_a_clear_one_beside_them(entry, mode, replayed, wide):
+    settings = Settings(specializes=("head_dim",), max_compiles=4, mode=mode)
     backend = Backend("kernel", "attention", Declaration(), (), "", "", (), "cuda", None, {})
     domain, known = backend.domain(settings), [Known("kernel", "wrong", ("head_dim>32",), **entry)]
-    for part in range(4):
-        spent = [domain.nearest({"head_dim": 64})] * replayed
-        plan = Plan(backend, domain, settings, part, spent, (part, 4), known)
-        assert [variant.pools["head_dim"][0] <= 32 for variant in plan.variants] == [False] * replayed + [True]
+    plan = Plan(backend, domain, settings, 0, [domain.nearest({"head_dim": dim}) for dim in replayed], (0, 4), known)
+    assert [variant.pools["head_dim"][0] > 32 for variant in plan.variants] == wide
 
 
 def test_half_of_the_cases_step_out_of_a_known_failure():

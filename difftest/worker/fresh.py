@@ -63,8 +63,12 @@ class FreshMemory:
 
     def _zone_after(self, tensor: Tensor) -> Tensor | None:
         """What lies just past the allocation that holds `tensor`, if that has a zone."""
-        _, dtype, start = self._zones.get(tensor.untyped_storage().data_ptr(), (None, None, 0))
-        if dtype != tensor.dtype or _reach(tensor) > start:
+        address = tensor.untyped_storage().data_ptr()
+        if address not in self._zones:
+            return None
+        storage, dtype, start = self._zones[address]
+        resized = (storage.data_ptr(), storage.nbytes()) != (address, (start + _ZONE) * dtype.itemsize)
+        if resized or dtype != tensor.dtype or _reach(tensor) > start:
             return None
         return tensor.detach().as_strided((_ZONE,), (1,), start)
 

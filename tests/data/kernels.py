@@ -37,12 +37,18 @@ def forward_only(q, k, v):
     return plain(q, k, v).detach()
 
 
-class NoBackward(torch.autograd.Function):
-    forward = staticmethod(lambda ctx, q, k, v: plain(q, k, v))
+class WholeTilesOnly(torch.autograd.Function):
+    forward = staticmethod(lambda ctx, out: out.clone())
+
+    @staticmethod
+    def backward(ctx, do):
+        if do.shape[1] % 16:
+            raise NotImplementedError("whole tiles only")
+        return 2 * do
 
 
-def declines_backward(q, k, v):
-    return NoBackward.apply(q, k, v)
+def wrong_where_it_has_a_backward(q, k, v):
+    return WholeTilesOnly.apply(plain(q, k, v))
 
 
 def through_numpy(q, k, v):
