@@ -55,7 +55,8 @@ def _offered(draw: strategies.DrawFn) -> Case | None:
     """Hypothesis always starts with its simplest example, so it is offered a simpler one than any case."""
 
     def pick(count: int) -> int:
-        # A group leaves most fields one value. Hypothesis takes twenty times as long to choose that.
+        # A group leaves most fields one value, which Hypothesis is slow to choose. The number that it would have taken
+        # is still used up, so that a seed gives the same cases either way.
         return draw(indices(count)) if count > 1 else _chance.randint(0, 1) % count
 
     return drawn(pick, *_asked) if draw(_ANY) else None

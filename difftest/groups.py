@@ -11,7 +11,6 @@ from .strategies.domain import Domain
 from .strategies.space import Space
 
 _COMBINATION_WEIGHT = 6
-_HEAD_START = 0.3
 _DEAREST_GOAL = {False: 12, True: 200}
 """Without and with --large: how many times the usual cost a case may have, where nothing cheaper covers its goal."""
 _SIZES_FIRST = ("backward", "seqlen_k", "seqlen_q", "seqlen", "lengths", "queries", "key tiles")
@@ -59,11 +58,10 @@ class Groups:
                 if narrower and ((least := narrower.least_work()) <= within.work or least <= within.least_work()):
                     within, chosen[name] = narrower, each
                     break
-        counts, overdue = self._counts, self._overdue
         for a, b in combinations(chosen.values(), 2):
             pair = frozenset((a, b))
-            counts[pair] = count = counts[pair] + 1
-            overdue[a][b], overdue[b][a] = b.weight / (count + _HEAD_START), a.weight / (count + _HEAD_START)
+            self._counts[pair] = count = self._counts[pair] + 1
+            self._overdue[a][b], self._overdue[b][a] = _overdue(b.weight, count), _overdue(a.weight, count)
         self._counts.update(
             frozenset(map(chosen.__getitem__, names)) for names in self._crossed if {*names} <= {*chosen}
         )
@@ -87,4 +85,4 @@ class Groups:
 
 
 def _overdue(weight: float, count: int) -> float:
-    return weight / (count + _HEAD_START)
+    return weight / (count + 0.3)

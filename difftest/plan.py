@@ -37,6 +37,8 @@ class Plan:
         No compile or case is spent on a variant that lies wholly within a `known` failure.
         """
         self.domain, self.seed, self._known = domain, seed, known
+        self._cheap = replace(domain, work=domain.work / 4)
+        """Where variants are drawn: one that is cheap at its smallest leaves room for the fields that still vary."""
         self._picker = Groups(domain.space, factors(domain), seed, settings.large)
         self._groups: list[Domain] = []
         self._lock = threading.Lock()
@@ -92,13 +94,11 @@ class Plan:
         around = usual and self.domain.narrowed(backend.variant_limits(usual, settings))
         if usual and around and around.least_work() <= around.work and len(chosen) < most and self._can_pass(around):
             chosen.setdefault(backend.variant(usual, settings), usual)  # what models use is never left to chance
-        # A variant that is cheap at its smallest leaves room for the fields that still vary.
-        cheap = replace(self.domain, work=self.domain.work / 4)
         futile = None
         for attempt in range(4 * cap * (1 + len(self._known))):
             if len(chosen) >= most:
                 break
-            group = picker.group(cheap)
+            group = picker.group(self._cheap)
             if case := draw(group, group, f"{self.seed}/variant {attempt}"):
                 if self._can_pass(self.domain.narrowed(backend.variant_limits(case, settings)) or self.domain):
                     chosen.setdefault(backend.variant(case, settings), case)
@@ -110,9 +110,8 @@ class Plan:
         return {key: variant for key, variant in narrowed.items() if variant}
 
     def _clear_variant(self, backend: Backend, settings: Settings) -> tuple[tuple[object, ...], Domain] | None:
-        cheap = replace(self.domain, work=self.domain.work / 4)
         for attempt in range(_ATTEMPTS):
-            case = draw(cheap, cheap, f"{self.seed}/clear variant {attempt}")
+            case = draw(self._cheap, self._cheap, f"{self.seed}/clear variant {attempt}")
             variant = self.domain.narrowed(backend.variant_limits(case, settings)) if case else None
             if case and variant and self._is_clear(variant):
                 return backend.variant(case, settings), variant

@@ -133,7 +133,7 @@ def computed(
         batch = Batch(own, own_lengths, options, tiling)
         if batch.ordinary:
             parts.append(batch.expected())
-        if not batch.ordinary:
+        if not batch.ordinary:  # a tuned tiling may find that out only from its results
             return None
         del batch  # before the next takes its memory
     joined = {name: torch.cat([p[name] for p in parts], 1) if parts[1:] else x for name, x in parts[0].items()}

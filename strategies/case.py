@@ -14,7 +14,7 @@ class Case(Mapping[str, Any]):
         return self._values[name]
 
     def __getattr__(self, name: str) -> Any:
-        if name[:1] == "_" or name not in self._values:
+        if name.startswith("_") or name not in self._values:
             raise AttributeError(name)
         return self._values[name]
 

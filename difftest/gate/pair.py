@@ -86,7 +86,8 @@ class Pair(Worker):
         steer: bool = True,
         options: Mapping[str, Any] | None = None,
     ) -> Verdict:
-        shared, theirs, self.head.meanwhile = self.shared, self.shared.for_base(case), self.meanwhile
+        shared, theirs = self.shared, self.shared.for_base(case)
+        self.head.meanwhile = self.meanwhile
         if self.base.history and not self.head.history:
             self.base.close()
         # Waiting out an old hang in full, case after case, would leave no time to look for anything new.

@@ -118,7 +118,7 @@ class Call:
         self.blank_out()
 
     def write(self, values: Mapping[str, Tensor]) -> None:
-        with self._seal.opened() if self._seal and values else nullcontext():
+        with self._seal.opened() if self._seal else nullcontext():
             for name, tensor in values.items():
                 write(self.placed[name].view, self._swapped(name, tensor))
 

@@ -17,6 +17,7 @@ from ..loaded import Backend
 from ..operators import OPERATORS
 from ..settings import Settings
 from ..strategies.case import Case
+from ..strategies.domain import Domain
 from ..strategies.layouts import bits
 from ..strategies.tensors import values
 from ..verdict import Problem, Verdict, failed
@@ -48,13 +49,15 @@ class Ended(Exception):
 
 
 class Caller:
-    def __init__(self, function: Callable[..., Any], backend: Backend, settings: Settings, phases: Phases) -> None:
+    def __init__(
+        self, function: Callable[..., Any], backend: Backend, settings: Settings, domain: Domain, phases: Phases
+    ) -> None:
         self.function, self.backend, self.phases = function, backend, phases
         self.operator = OPERATORS[backend.op]
         self.skipped = backend.skipped_guards(settings)
         self.home = "cpu" if settings.judge_on_cpu else backend.device
         self.fresh = FreshMemory(backend.device)
-        self._settings, self._domain = settings, backend.domain(settings)
+        self._settings, self._domain = settings, domain
         self._device = torch.empty(0, device=backend.device).device
 
     def outcome(self, case: Case) -> _Outcome:

@@ -41,7 +41,7 @@ class DeviceLock:
         self.__enter__()
 
     def _open(self, stack: ExitStack, name: str) -> int:
-        path = f"{tempfile.gettempdir()}/difftest-{os.getuid()}-{self._device_id}.{name}"
+        path = os.path.join(tempfile.gettempdir(), f"difftest-{os.getuid()}-{self._device_id}.{name}")
         file = os.open(path, os.O_RDONLY | os.O_CREAT | os.O_NOFOLLOW, 0o600)
         stack.callback(os.close, file)
         return file

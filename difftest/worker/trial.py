@@ -25,8 +25,8 @@ _KEPT_CPU_BYTES, _KEPT_GPU_SHARE = 2**28, 1 / 8
 
 class Examiner:
     def __init__(self, function: Callable[..., Any], backend: Backend, settings: Settings, phases: Phases) -> None:
-        self.backend, self.caller = backend, Caller(function, backend, settings, phases)
-        self.judge = Judge(backend, settings, self._probe)
+        self.backend, self.judge = backend, Judge(backend, settings, self._probe)
+        self.caller = Caller(function, backend, settings, self.judge.domain, phases)
         self.triton = TritonHooks(settings.autotune and backend.device != "cpu")  # an interpreter has nothing to time
         self._held: Stopwatch | None = None
         self._kept: References | None = None
