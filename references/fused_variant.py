@@ -21,7 +21,7 @@ class Variant:
             self._compiled[device] = compiled
         return self._compiled[device]
 
-    def launch(self, device: torch.device, grid: tuple[int, int], *arguments: Any) -> None:
+    def launch(self, device: torch.device, grid: tuple[int, ...], *arguments: Any) -> None:
         if device.type == "cpu":  # Triton's interpreter
             self._kernel[grid](*arguments, **self._constants)
         elif device.index != torch.cuda.current_device():
@@ -30,4 +30,5 @@ class Variant:
         else:
             compiled, stream = self.compiled(device, *arguments), torch._C._cuda_getCurrentRawStream(device.index)
             hooks = None, None, None  # a profiler's, which would take as long again
-            compiled.run(*grid, 1, stream, compiled.function, compiled.packed_metadata, *hooks, *arguments, *self._last)
+            grid = (*grid, 1, 1)[:3]
+            compiled.run(*grid, stream, compiled.function, compiled.packed_metadata, *hooks, *arguments, *self._last)

@@ -1,86 +1,75 @@
 """The input values of softmax attention. Saved cases depend on every bit: add recipes, never change one.
 
-Each recipe gives float64 rows for any piece of a batch's tokens, so that no tensor is ever whole in float64.
+The plain code gives float64 rows for any piece of a batch's tokens, so that no tensor is ever whole in float64.
 """
 
 import copy
 import math
 from collections.abc import Callable
-from functools import cache
+from functools import cache, cached_property, partial
+from itertools import accumulate
 
 import torch
 from torch import Tensor
 
 from ..references import fused
+from .attention_recipes import SHIFT, TREND, power_of_two, recipes, window_of
 from .case import Case
 from .common import DESCALES, FP8, lengths_of, scale_of
 from .fp8 import quantised
 from .layouts import bits
 from .noise import Noise, narrowed
 
-_SHIFT, _TREND = 0, 1  # the channels of q and k that carry a row's common offset, and its shape along the keys
-_TRENDS = ("growing", "late_max", "sink_key")
-_NEEDLE_LOGIT = 14  # ln(seqlen_k) + 4, up to 22,000 keys
-
 
 class Batch:
-    """A case's sequences packed end to end, and the recipes for their rows."""
+    """A case's sequences packed end to end, and their rows."""
 
     def __init__(self, case: Case, device: torch.device | str) -> None:
-        self.case, self.device = case, device
+        self.case, self.device, self.recipes = case, torch.device(device), recipes(case)
         self.dtype = torch.bfloat16 if case.dtype == FP8 else getattr(torch, case.dtype)
-        self.scale = abs(scale_of(case)) or 1.0
-        queries, keys = lengths_of(case, "seqlen_q"), lengths_of(case, "seqlen_k")
-        self.queries = Noise(case.seed, queries, device)
-        self.keys = copy.copy(self.queries) if keys == queries else Noise(case.seed, keys, device)
-        self._spread = self.scale * math.sqrt(case.head_dim)  # of the logits of normal q and k
-        self._period = 3 if case.logits == "repeated" else None
 
-    def q(self, rows: Noise) -> Tensor:
-        case = self.case
-        q = self._scaled_needles(rows) if case.logits == "needle" else rows.normal("q", case.heads, case.head_dim)
-        if case.logits == "flat":
-            q = torch.zeros_like(q)
-        elif case.logits in _TRENDS:
-            q *= _power_of_two(0.6 / self._spread)
-            q[..., _TREND] = self._weight(64)
-        elif case.logits.startswith("probe"):
-            self._cancel("probe_q", q)
-            q[..., 3:] *= _power_of_two(0.4 / self._spread)
-        q = _times(q, self._gain)
-        if case.shift:
-            q[..., _SHIFT] = self._weight(abs(case.shift))
-        return q
+    @cached_property
+    def queries(self) -> Noise:
+        return Noise(self.case.seed, lengths_of(self.case, "seqlen_q"), self.device)
 
-    def k(self, rows: Noise) -> Tensor:
-        case, shape = self.case, (self.case.kv_heads, self.case.head_dim)
-        k = rows.signs("k", *shape) if case.logits == "needle" else rows.normal("k", *shape, self._period)
-        if case.logits in _TRENDS:
-            k[..., _TREND] = self._trend(rows) * (1 / (self._weight(64) * self.scale))
-        elif case.logits.startswith("probe"):
-            self._cancel("probe_k", k)
-        k = _times(k, self._gain)
-        if case.shift:
-            k[..., _SHIFT] = case.shift * (1 / (self._weight(abs(case.shift)) * self.scale))
-        return k
+    @cached_property
+    def keys(self) -> Noise:
+        keys = lengths_of(self.case, "seqlen_k")
+        same = keys == lengths_of(self.case, "seqlen_q")
+        return copy.copy(self.queries) if same else Noise(self.case.seed, keys, self.device)
 
-    def v(self, rows: Noise) -> Tensor:
-        case = self.case
-        recipe, shape = case["values"], (case.kv_heads, case.head_dim_v)
-        if recipe == "sparse":  # each key owns one channel, so that one key among thousands still shows
-            owned = rows.position[:, None, None] % case.head_dim_v == torch.arange(case.head_dim_v, device=self.device)
-            return rows.signs("v", *shape) * owned
-        v = rows.normal("v", *shape, self._period)
-        if recipe == "offset":
-            return v * 0.5 + 2
-        if recipe == "outliers":
-            return v * (1 + 31 * (rows.integers("outliers", *shape, 64) == 0))
-        return _times(v, self.value_size)
+    def rows(self, name: str, rows: Noise) -> Tensor:
+        """Of q, k, v or do."""
+        recipe = self.recipes[name]
+        x = self._base(name, rows)
+        if name in ("q", "k") and self.case.logits.startswith("probe"):
+            self._cancel(name, x)
+        if recipe.times != 1:
+            x *= recipe.times
+        if recipe.plus:
+            x += recipe.plus
+        if recipe.trend:
+            x[..., TREND] = self._trend(recipe.trend, rows) * recipe.trend_size
+        if recipe.shift:
+            x[..., SHIFT] = recipe.shift
+        return x
 
-    def do(self, rows: Noise) -> Tensor:
-        """Of a size that keeps a sound backward pass in range."""
-        size = {"large": 1 / self.value_size, "outliers": 0.25}.get(self.case["values"], 1.0)
-        return _times(rows.normal("do", self.case.heads, self.case.head_dim_v), size)
+    def whole(self, name: str) -> Tensor:
+        """[batch, token, head, channel], or without the batch where it is ragged."""
+        recipe, ragged = self.recipes[name], isinstance(self.case.seqlen_q, tuple)
+        tokens = self.keys if name in ("k", "v") else self.queries
+        packed = self.packed(partial(self.rows, name), tokens, recipe.heads, recipe.width)
+        return packed if ragged else packed.unflatten(0, (self.case.batch, -1))
+
+    def fused(self) -> dict[str, Tensor]:
+        """`whole` for every recipe."""
+        from .attention_fused import filled  # needs Triton
+
+        return filled(self.case, self.recipes, self.dtype, self.device)
+
+    def offsets(self, name: str) -> Tensor:
+        offsets = torch.tensor([*accumulate(lengths_of(self.case, name), initial=0)], dtype=torch.int32, device="cpu")
+        return offsets.to(self.device, non_blocking=True)
 
     def bias(self, rows: Noise) -> Tensor:
         case = self.case
@@ -122,46 +111,35 @@ class Batch:
         count = self.keys.lengths[rows.sequence]
         if case.alignment == "bottom_right":
             position = position + count - self.queries.lengths[rows.sequence]
-        left, right = case.get("window_left", -1), 0 if case.causal else case.get("window_right", -1)
+        left, right = window_of(case)
         first = position - left if left >= 0 else torch.zeros_like(position)
         last = position + right if right >= 0 else count - 1
         return first.clamp(min=0), last.minimum(count - 1)
 
-    @property
-    def value_size(self) -> float:
-        case = self.case
-        if case.dtype == FP8 and not case.v_descale:
-            sizes = 2.0**7, 2.0**-6
-        else:
-            sizes = (2.0**8, 2.0**-9) if case.dtype == "float16" else (2.0**17, 2.0**-30)
-        return dict(zip(("large", "tiny"), sizes, strict=True)).get(case["values"], 1.0)
+    def _base(self, name: str, rows: Noise) -> Tensor:
+        recipe = self.recipes[name]
+        base, shape = recipe.base, (recipe.heads, recipe.width)
+        if base == "needles":
+            return self._needles(rows)
+        if base == "zeros":
+            return torch.zeros(len(rows), *shape, dtype=torch.float64, device=self.device)
+        if base == "signs":
+            return rows.signs(name, *shape)
+        if base == "sparse":  # each key owns one channel, so that one key among thousands still shows
+            owned = rows.position[:, None, None] % recipe.width == torch.arange(recipe.width, device=self.device)
+            return rows.signs(name, *shape) * owned
+        normal = rows.normal(name, *shape, recipe.period)
+        return normal * (1 + 31 * (rows.integers("outliers", *shape, 64) == 0)) if base == "outliers" else normal
 
-    @property
-    def _gain(self) -> float:
-        spread = {"peaked": 4, "huge": 4000}.get(self.case.logits)
-        return _power_of_two(math.sqrt(spread / self._spread)) if spread else 1.0
-
-    def _weight(self, size: float) -> float:
-        """For the channel of q that adds logits of about this size."""
-        return _power_of_two(math.sqrt(size / self.scale) * 0.7)
-
-    def _trend(self, rows: Noise) -> Tensor:
+    def _trend(self, trend: str, rows: Noise) -> Tensor | float:
+        if trend == "level":
+            return 1.0
         position = rows.position[:, None]
-        if self.case.logits == "growing":  # a new maximum in every tile: steep, then slow enough to stay in range
+        if trend == "growing":  # a new maximum in every tile: steep, then slow enough to stay in range
             return position.clamp(max=256).double() * 0.5 + position.clamp(max=4096).double() * 0.0625
-        if self.case.logits == "sink_key":
+        if trend == "sink_key":
             return (position == 0).double() * 9
         return (position >= self.keys.lengths[rows.sequence][:, None] - 2).double() * 100
-
-    def _scaled_needles(self, rows: Noise) -> Tensor:
-        fuses = "page_size" not in self.case and rows.fuses() and needles_proven(rows.device)
-        sums = self._fused_needles(rows) if fuses else self._needles(rows)
-        return _times(sums, _power_of_two(_NEEDLE_LOGIT / (self.scale * self.case.head_dim)))
-
-    def _fused_needles(self, rows: Noise) -> Tensor:
-        from .needles_fused import needles  # needs Triton
-
-        return needles(rows, self.keys, self.reach(rows), self.case.heads, self.case.kv_heads, self.case.head_dim)
 
     def _needles(self, rows: Noise) -> Tensor:
         """Keys are random signs. Each query is the sum of a key that it should just see, and one that it should not.
@@ -196,62 +174,63 @@ class Batch:
         unit = torch.where(rows.integers("whole tiles", self.case.heads, 1, 2)[..., 0] == 0, 1, tile)
         return (-(-self.keys.lengths[rows.sequence][:, None] // (splits * unit))).clamp(min=1) * unit
 
-    def _cancel(self, own: str, x: Tensor) -> None:
+    def _cancel(self, name: str, x: Tensor) -> None:
         """Large terms in three channels that cancel exactly, unless the kernel rounds one operand after scaling it."""
-        size, steps = _power_of_two(math.sqrt(12 / self.scale)), 2 if self.case.dtype == FP8 else 32
-        size *= 4 if self.case.logits.endswith("strong") else 1
-        if self.case.logits.startswith(own):
+        case, scale = self.case, abs(scale_of(self.case)) or 1.0
+        size, steps = power_of_two(math.sqrt(12 / scale)), 2 if case.dtype == FP8 else 32
+        size *= 4 if case.logits.endswith("strong") else 1
+        if case.logits.startswith(f"probe_{name}"):
             a, b = ((x[..., channel : channel + 1] * steps).round() * (1 / steps) for channel in (4, 5))
             x[..., :3] = torch.cat([a, b, -(a + b)], dim=-1) * size
-        elif self.case.logits == "probe_control":
+        elif case.logits == "probe_control":
             x[..., :3] = 0
         else:
             x[..., :3] = x[..., 6:7].sign() * size
+        if name == "q":
+            x[..., 3:] *= power_of_two(0.4 / (scale * math.sqrt(case.head_dim)))
 
 
 @cache
-def needles_proven(device: torch.device) -> bool:
-    """Whether the fused kernel compiles here and aims at the same keys. If not, it warns."""
+def proven(device: torch.device) -> bool:
+    """Whether the fused kernel compiles here and gives the same bits. If not, it warns."""
 
     def proof() -> None:
-        shape = {"seqlen_q": (9, 0, 40), "seqlen_k": (3, 2, 200), "heads": 4, "kv_heads": 2, "head_dim": 72}
-        mask = {"causal": True, "window_left": 150, "alignment": "bottom_right"}
-        batch = Batch(Case(shape | mask | {"dtype": "float16", "scale": 1.0, "logits": "needle", "seed": 1}), device)
-        if not batch._fused_needles(batch.queries).equal(batch._needles(batch.queries)):
-            raise ArithmeticError("their queries differ from the plain ones.")
+        shape = {"seqlen_q": (9, 0, 20), "seqlen_k": (3, 2, 70), "heads": 2, "kv_heads": 1, "head_dim": 72}
+        mask = {"causal": True, "window_left": 50, "alignment": "bottom_right"}
+        shared = shape | mask | {"op": "attention_varlen", "head_dim_v": 8, "scale": 0.3, "seed": 1, "backward": True}
+        for own in (("float16", "needle", 0, "sparse"), ("bfloat16", "growing", -24, "outliers")):
+            batch = Batch(Case(shared | dict(zip(("dtype", "logits", "shift", "values"), own, strict=True))), device)
+            for name, found in batch.fused().items():
+                if not bits(found).equal(bits(batch.whole(name))):
+                    raise ArithmeticError(f"their `{name}` differs from the plain one.")
 
-    return fused.proves("needles", device, proof)
+    return fused.proves("attention's inputs", device, proof)
 
 
 def inputs(case: Case, device: torch.device | str, dlse: bool = True) -> dict[str, Tensor]:
     batch = Batch(case, device)
-    queries, keys = batch.queries, batch.keys
-    rows = {
-        "q": batch.packed(batch.q, queries, case.heads, case.head_dim),
-        "k": batch.packed(batch.k, keys, case.kv_heads, case.head_dim),
-        "v": batch.packed(batch.v, keys, case.kv_heads, case.head_dim_v),
-    }
+    fuses = fused.wanted(batch.device) and not case.logits.startswith("probe") and proven(batch.device)
+    rows = batch.fused() if fuses else {name: batch.whole(name) for name in batch.recipes}
     tensors: dict[str, Tensor] = {}
     if case.dtype == FP8:
         for name, descale in zip("qkv", DESCALES, strict=True):
-            rows[name], factors = quantised(rows[name], queries if name == "q" else keys, descale, case)
+            packed, tokens = rows[name].flatten(0, -3), batch.queries if name == "q" else batch.keys
+            packed, factors = quantised(packed, tokens, descale, case)
+            rows[name] = packed.view(rows[name].shape)
             tensors |= {descale: factors} if case[descale] else {}
     if case["values"] == "nan":
         spoil(rows["v"])
-    if case.backward:
-        rows["do"] = batch.packed(batch.do, queries, case.heads, case.head_dim_v)
     if case.backward and dlse:
-        first, last = batch.reach(queries)
-        by_row = queries.normal("dlse", case.heads, 1)[..., 0] * (first <= last)[:, None]
+        first, last = batch.reach(batch.queries)
+        by_row = batch.queries.normal("dlse", case.heads, 1)[..., 0] * (first <= last)[:, None]
         tensors["dlse"] = by_row.float().T.contiguous()
     if case.op == "attention":
-        rows = {name: tensor.unflatten(0, (case.batch, -1)) for name, tensor in rows.items()}
         if "dlse" in tensors:
             tensors["dlse"] = tensors["dlse"].unflatten(1, (case.batch, -1)).transpose(0, 1).contiguous()
         if case.bias != "none":
             tensors["bias"] = _bias(batch)
     else:
-        tensors |= {"cu_seqlens_q": queries.offsets.int(), "cu_seqlens_k": keys.offsets.int()}
+        tensors |= {"cu_seqlens_q": batch.offsets("seqlen_q"), "cu_seqlens_k": batch.offsets("seqlen_k")}
     return rows | tensors | batch.by_head()
 
 
@@ -266,15 +245,6 @@ def spoil(v: Tensor) -> None:
     It is written as bits, because devices cast NaN differently.
     """
     bits(v)[..., -1] = -1
-
-
-def _times(x: Tensor, factor: float) -> Tensor:
-    return x if factor == 1 else x.mul_(factor)
-
-
-def _power_of_two(x: float) -> float:
-    """The smallest one above `x`."""
-    return math.ldexp(1.0, math.frexp(x)[1])
 
 
 def _bias(batch: Batch) -> Tensor:

@@ -22,18 +22,29 @@ def _mix(x):
 
 
 @triton.jit
-def _stepped(x, steps):
+def stepped(x, steps):
     return _mix(x.to(tl.uint64) + steps.to(tl.uint64) * tl.full((), 0x9E3779B97F4A7C15, tl.uint64))
 
 
 @triton.jit
 def row_bits(stream, salted_position, head):
-    return _stepped(_stepped(stream, salted_position), head)
+    return stepped(stepped(stream, salted_position), head)
 
 
 @triton.jit
 def channel_bits(row, channel):
-    return _stepped(row, channel + 1)
+    return stepped(row, channel + 1)
+
+
+@triton.jit
+def sign_of(bits):
+    return (bits & 2).to(tl.int32) - 1
+
+
+@triton.jit
+def normal_of(bits):
+    total = (bits & 0xFFFF) + ((bits >> 16) & 0xFFFF) + ((bits >> 32) & 0xFFFF) + (bits >> 48)
+    return (total.to(tl.int32) - 2 * 0xFFFF).to(tl.float64) * (7 * 2.0**-18)
 
 
 @triton.jit(do_not_specialize=range(10))
@@ -57,9 +68,8 @@ def _draw(
         head = tl.load(chosen.to(tl.int64).to(tl.pointer_type(tl.int64)) + row, inside)
     position = tl.load(positions + token, inside) % period
     x = channel_bits(row_bits(tl.load(streams + token, inside), position + salt, head), at % channels)
-    total = ((x & 0xFFFF) + ((x >> 16) & 0xFFFF) + ((x >> 32) & 0xFFFF) + (x >> 48)).to(tl.int32)
-    normal, sign = (total - 2 * 0xFFFF).to(tl.float64) * (7 * 2.0**-18), ((x & 2).to(tl.int32) - 1).to(tl.float64)
-    word = tl.where(kind == 0, x.to(tl.int64), tl.where(kind == 1, sign, normal).to(tl.int64, bitcast=True))
+    number = tl.where(kind == 1, sign_of(x).to(tl.float64), normal_of(x))
+    word = tl.where(kind == 0, x.to(tl.int64), number.to(tl.int64, bitcast=True))
     tl.store(target.to(tl.int64).to(tl.pointer_type(tl.int64)) + at, word, inside)
 
 
@@ -77,7 +87,7 @@ def drawn(
     if count := target.numel():
         _DRAW.launch(
             target.device,
-            (math.ceil(count / _BLOCK.value), 1),
+            (math.ceil(count / _BLOCK.value),),
             *(target.data_ptr(), streams.contiguous(), positions.contiguous(), chosen, period or 2**62, salt),
             *(heads, channels, count, _KINDS.index(kind)),
         )

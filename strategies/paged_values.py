@@ -5,10 +5,12 @@ Queries, keys and values are those of a ragged batch. Every slot that holds none
 
 import math
 from collections.abc import Callable
+from functools import partial
 
 import torch
 from torch import Tensor
 
+from .attention_recipes import value_size
 from .attention_values import Batch, spoil
 from .case import Case
 from .layouts import bits, poison_bits
@@ -50,13 +52,11 @@ class _Cache:
 def inputs(case: Case, device: torch.device | str) -> dict[str, Tensor]:
     batch = Batch(case, device)
     cache = _Cache(batch)
-    q = batch.packed(batch.q, batch.queries, case.heads, case.head_dim)
-    ragged = isinstance(case.seqlen_q, tuple)
     return {
-        "q": q if ragged else q.unflatten(0, (case.batch, -1)),
-        "k_cache": cache.filled(batch.k, case.head_dim),
-        "v_cache": cache.filled(batch.v, case.head_dim_v, nan=case["values"] == "nan"),
-        **({"cu_seqlens_q": batch.queries.offsets.int()} if ragged else {}),
+        "q": batch.whole("q"),
+        "k_cache": cache.filled(partial(batch.rows, "k"), case.head_dim),
+        "v_cache": cache.filled(partial(batch.rows, "v"), case.head_dim_v, nan=case["values"] == "nan"),
+        **({"cu_seqlens_q": batch.offsets("seqlen_q")} if isinstance(case.seqlen_q, tuple) else {}),
         **cache.index(),
         **batch.by_head(),
     }
@@ -66,16 +66,16 @@ def mla_inputs(case: Case, device: torch.device | str) -> dict[str, Tensor]:
     """The latent part is key and value at once, so q is made smaller by as much as a recipe makes the values larger."""
     batch = Batch(case, device)
     cache = _Cache(batch)
-    size = min(max(batch.value_size, 2.0**-6), 2.0**6) if case.dtype == "float16" else batch.value_size
+    size = min(max(value_size(case), 2.0**-6), 2.0**6) if case.dtype == "float16" else value_size(case)
 
-    def latent_first(x: Tensor, gain: float, offset: float = 0.0) -> Tensor:
-        x = x.roll(-_RECIPE_CHANNELS, -1)
+    def latent_first(name: str, gain: float, offset: float, rows: Noise) -> Tensor:
+        x = batch.rows(name, rows).roll(-_RECIPE_CHANNELS, -1)
         x[..., : case.head_dim_v].mul_(gain).add_(offset)
         return x
 
-    q = batch.packed(lambda rows: latent_first(batch.q(rows), 1 / size), batch.queries, case.heads, case.head_dim)
+    q = batch.packed(partial(latent_first, "q", 1 / size, 0.0), batch.queries, case.heads, case.head_dim)
     offset = float(case["values"] == "offset")
-    kv_cache = cache.filled(lambda rows: latent_first(batch.k(rows), size, offset), case.head_dim)
+    kv_cache = cache.filled(partial(latent_first, "k", size, offset), case.head_dim)
     return {"q": q.unflatten(0, (case.batch, -1)), "kv_cache": kv_cache, **cache.index()}
 
 

@@ -16,10 +16,8 @@ from difftest.references import attention, attention_varlen, fused, fused_attent
 from difftest.references.expected import Expected, standings
 from difftest.references.fused_attention import ROUNDINGS, agrees, proven
 from difftest.references.fused_tilings import GENERAL, TUNED, candidates
-from difftest.strategies import noise
-from difftest.strategies.attention_values import needles_proven
+from difftest.strategies import attention_values, noise
 from difftest.strategies.domain import complete, domain
-from difftest.strategies.layouts import bits
 from difftest.strategies.limits import parse
 from difftest.strategies.spaces import space_of
 from difftest.strategies.tensors import checksum, values
@@ -28,6 +26,7 @@ from difftest.worker.triton_hooks import prepare_interpreter
 triton = pytest.importorskip("triton")
 
 DEVICE = torch.device("cuda:0" if torch.cuda.is_available() else "cpu")
+ALIGNMENTS = ("bottom_right", "top_left")
 PLAIN = importlib.import_module("difftest.references.attention")
 
 
@@ -298,19 +297,26 @@ def test_inputs_have_the_plain_bits(run, fields):
     assert run(_noise, fields) == (True, True)
 
 
-def _needles(op):
-    """The cases whose fused queries differ from the plain ones, and whether the kernel was in use."""
-    whole = domain(space_of(op), parse(space_of(op), ["logits=needle", "heads<=4", "seqlen_q<=40"]), work=3e6)
-    cases = [draw(whole, whole, str(seed)) for seed in range(200 if DEVICE.type == "cuda" else 12)]
+def _recipes(op):
+    """The cases whose fused inputs differ from the plain ones, and whether the kernel was in use."""
+    space, on_gpu = space_of(op), DEVICE.type == "cuda"
+    small = [] if on_gpu else ["heads<=2", "seqlen_q<=20", "seqlen_k<=40", "head_dim<=72", "batch<=3"]
+    limits = parse(space, ["dtype=float16,bfloat16,float32,float8_e4m3fn", *small])
+    whole = domain(space, limits, extreme=True, work=2e7)
+    recipes = cycle((*space.fields["logits"].listed, "needle", "needle")), cycle(space.fields["values"].listed)
+    cases = [
+        draw(whole, whole, f"{op} {seed}").replace(logits=logits, values=v, alignment=alignment)
+        for seed, logits, v, alignment in zip(range(462 if on_gpu else 11), *recipes, cycle(ALIGNMENTS))
+    ]
     with fused.using(True):
-        found = [values(case, DEVICE)["q"] for case in cases]
-    wrong = [case for case, q in zip(cases, found, strict=True) if not bits(q.cpu()).equal(bits(values(case)["q"]))]
-    return wrong, needles_proven(DEVICE)
+        found = [checksum(values(case, DEVICE)) for case in cases]
+    wrong = [case for case, sums in zip(cases, found, strict=True) if sums != checksum(values(case))]
+    return wrong, attention_values.proven(DEVICE)
 
 
 @pytest.mark.parametrize("op", ["attention", "attention_varlen"])
-def test_needles_have_the_plain_bits(run, op):
-    assert run(_needles, op) == ([], True)
+def test_every_recipe_has_the_plain_bits(run, op):
+    assert run(_recipes, op) == ([], True)
 
 
 def _standings():

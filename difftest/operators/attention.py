@@ -14,6 +14,7 @@ from ..references import Expected, attention, attention_varlen
 from ..references.attention_bounds import ROUNDINGS
 from ..references.attention_fp8 import FP8_ROUNDINGS
 from ..strategies import attention_values
+from ..strategies.attention_recipes import window_of
 from ..strategies.case import Case
 from ..strategies.common import DESCALES, FP8, lengths_of, scale_of
 from .attention_source import exact_source
@@ -39,7 +40,7 @@ def _jumped(probe: Probe, control: Probe) -> set[str]:
 def _reaches(case: Case) -> Iterator[tuple[int, Tensor, Tensor]]:
     """For each pair of lengths: how many sequences have it, and where the keys of each query start and stop."""
     shapes = Counter(zip(lengths_of(case, "seqlen_q"), lengths_of(case, "seqlen_k"), strict=True))
-    left, right = case.get("window_left", -1), 0 if case.causal else case.get("window_right", -1)
+    left, right = window_of(case)
     for (queries, keys), count in shapes.items():
         position = torch.arange(queries) + (keys - queries if case.alignment == "bottom_right" else 0)
         first = (position - left).clamp(min=0) if left >= 0 else 0 * position
