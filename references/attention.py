@@ -3,7 +3,7 @@
 Rows are taken in blocks, so memory grows linearly with length. The bounds are in `attention_bounds`.
 """
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import groupby, product
 from typing import Any
@@ -179,15 +179,21 @@ def _allocate(tensors: dict[str, Tensor], models: int) -> _Sums:
     return _Sums(values, errors)
 
 
-def _blocks(q: Tensor, seqlen_k: int) -> Iterator[tuple[tuple[slice, slice], slice]]:
-    batch, kv_heads, group, seqlen_q, head_dim = q.shape
-    elements = _BLOCK_ELEMENTS.get(q.device.type, _GPU_BLOCK_ELEMENTS)
+def _block_shape(q: Sequence[int], seqlen_k: int, device: torch.device) -> list[int]:
+    """How many queries, KV heads and sequences a block has. `q` is a shape."""
+    batch, kv_heads, group, seqlen_q, head_dim = q
+    elements = _BLOCK_ELEMENTS.get(device.type, _GPU_BLOCK_ELEMENTS)
     room = elements // (group * max(seqlen_k, head_dim))
     room = min(room, max(seqlen_q, 1) * max(1, 4 * elements // max(seqlen_k * head_dim, 1)))  # few queries, many keys
     steps = []
     for size, least in ((seqlen_q, 32), (kv_heads, 1), (batch, 1)):
         steps.append(max(min(room, size), least))
         room //= max(size, 1)
+    return steps
+
+
+def _blocks(q: Tensor, seqlen_k: int) -> Iterator[tuple[tuple[slice, slice], slice]]:
+    (batch, kv_heads, _, seqlen_q, _), steps = q.shape, _block_shape(q.shape, seqlen_k, q.device)
     spans = [
         [slice(i, i + n) for i in range(0, size, n)] for size, n in zip((seqlen_q, kv_heads, batch), steps, strict=True)
     ]

@@ -13,26 +13,32 @@ _SPREADS = 7
 
 
 def with_gain_tests(
-    expected: dict[str, Expected], dtype: torch.dtype, roundings: Collection[str], softcap: float | None
+    expected: dict[str, Expected],
+    dtype: torch.dtype,
+    roundings: Collection[str],
+    softcap: float | None,
+    lse_error: Tensor | None = None,
 ) -> dict[str, Expected]:
     """Rounding is unbiased, except where many elements round alike.
 
     They do so by at most two roundings, and by the error that a row's weights share, which the bound on lse holds.
     With e4m3 weights that is as much as each element is allowed, so there is nothing to add.
+    `lse_error` is the largest finite bound on lse, if that is at hand.
     """
     if dtype == torch.float32 or not expected["lse"].bound.numel() or FP8_ROUNDINGS.keys() & set(roundings):
         return expected
-    shared = 2 * roundoff(output_dtype(dtype)) + expected["lse"].bound.nan_to_num(0.0, 0.0).max()
+    lse_error = expected["lse"].bound.nan_to_num(0.0, 0.0).max() if lse_error is None else lse_error
+    shared = 2 * roundoff(output_dtype(dtype)), lse_error
     # The slope of a saturated softcap, and a backward pass with other scores, can be off alike in every row.
     names = ("out",) if softcap or "backward_scores" in roundings else ("out", "dq", "dk", "dv")
     return expected | {
-        name: Expected(each.value, each.bound, {"its common factor of error": partial(_gain, each, shared)})
+        name: Expected(each.value, each.bound, {"its common factor of error": partial(_gain, each, *shared)})
         for name, each in expected.items()
         if name in names
     }
 
 
-def _gain(expected: Expected, shared: Tensor, error: Tensor) -> Tensor:
+def _gain(expected: Expected, rounding: float, lse_error: Tensor, error: Tensor) -> Tensor:
     """The least-squares `c` in error = c * value, as a share of what chance and shared roundings can make it."""
     signal = expected.value / expected.bound
     signal = signal.masked_fill(~(signal.abs() > 2), 0.0)
@@ -42,4 +48,4 @@ def _gain(expected: Expected, shared: Tensor, error: Tensor) -> Tensor:
     # more than several times their own scatter about `c`, with room for two rows at their bounds where rows are few.
     scatter = (rows - weights * rows.sum() / weights.sum().clamp(min=1)).norm()
     chance = torch.minimum(reach.norm(), _SPREADS * scatter + 2 * reach.max())
-    return rows.sum().abs() / (chance + shared * weights.sum() + 1)
+    return rows.sum().abs() / (chance + (rounding + lse_error) * weights.sum() + 1)

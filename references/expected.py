@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cache
 from typing import NamedTuple
 
 import torch
@@ -16,11 +17,13 @@ def output_dtype(dtype: torch.dtype) -> torch.dtype:
     return torch.bfloat16 if dtype == torch.float8_e4m3fn else dtype
 
 
+@cache
 def roundoff(dtype: torch.dtype) -> float:
     """The largest relative error of rounding to `dtype`."""
     return torch.finfo(dtype).eps / 2
 
 
+@cache
 def underflow(dtype: torch.dtype) -> float:
     """The largest absolute error of rounding a tiny number to `dtype`. Fast `exp2` flushes below 2^-126."""
     return max(torch.finfo(dtype).smallest_normal * roundoff(dtype), 2.0**-126)

@@ -68,12 +68,9 @@ def _expected(
         return None
     tilings = (each for each in candidates(options, lengths) if proven(each, q.device, backward))
     try:
-        expected = next(filter(None, (computed(tensors, lengths, options, each) for each in tilings)), None)
+        return next(filter(None, (computed(tensors, lengths, options, each) for each in tilings)), None)
     except torch.OutOfMemoryError:  # the plain reference needs no float64 copy of the inputs
         return None
-    if expected and options.independent:
-        return with_gain_tests(expected, q.dtype, options.roundings, options.softcap)
-    return expected
 
 
 def _consistent(tensors: dict[str, Tensor]) -> bool:
@@ -128,17 +125,22 @@ def computed(
     """Values and bounds by one tiling, proven or not. None if an input is not finite, or too large for it."""
     from .fused_launch import Batch  # needs Triton
 
-    parts = []
+    parts, lse_errors = [], []
     for own, own_lengths in _runs(tensors, lengths):
         batch = Batch(own, own_lengths, options, tiling)
         if batch.ordinary:
             parts.append(batch.expected())
+            lse_errors.append(batch.lse_error)
         if not batch.ordinary:  # a tuned tiling may find that out only from its results
             return None
         del batch  # before the next takes its memory
     joined = {name: torch.cat([p[name] for p in parts], 1) if parts[1:] else x for name, x in parts[0].items()}
     joined["lse"] = joined["lse"].mT
-    return {name: Expected(value, bound) for name, (value, bound) in joined.items()}
+    expected = {name: Expected(*both.unbind()) for name, both in joined.items()}
+    if not options.independent:
+        return expected
+    lse_error = torch.stack(lse_errors).max() if parts[1:] else lse_errors[0]
+    return with_gain_tests(expected, options.dtype, options.roundings, options.softcap, lse_error)
 
 
 def _runs(tensors: dict[str, Tensor], lengths: _Lengths) -> Iterator[tuple[dict[str, Tensor], _Lengths]]:

@@ -5,6 +5,7 @@ import triton
 import triton.language as tl
 
 from .fused_math import fading_exp
+from .fused_memory import raise_to
 from .fused_tiles import (
     STATS,
     U32,
@@ -84,7 +85,9 @@ def softmax(
         sink = tl.exp(sink - top) / tl.maximum(total, 1) * growth(e_sink)
         error = tl.log(tl.maximum(unit * drift * mass + sink, 1)) + 8 * U32 * (tl.abs(lse) + 1)
         error = (error + tl.load(at.rates + rate("lse"))) * tl.load(at.rates + rate("margin"))
-        tl.store(x.lse + count + places, tl.where(empty, float("inf"), error), mine)
+        error = tl.where(empty, float("inf"), error)
+        tl.store(x.lse + count + places, error, mine)
+        raise_to(x.lse_error, tl.max(tl.where(mine, tl.where(error < float("inf"), error, 0), 0)))
         stats = x.stats + (at.first_row + rows) * STATS
         tl.store(stats + stat("base"), tl.where(empty, 0, base), mine)
         tl.store(stats + stat("unit"), unit, mine)

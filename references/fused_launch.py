@@ -15,9 +15,10 @@ from torch import Tensor
 from torch.torch_version import TorchVersion
 
 from . import fused_backward, fused_forward
-from .attention import _blocks
+from .attention import _block_shape
 from .attention_bounds import SIGMAS, ErrorModel, _sum_error
 from .expected import U32, roundoff, underflow
+from .fused_pack import Input, Packing
 from .fused_tiles import CHUNK, LINE, NARROW, STATS, Memory, rate, size, stat
 from .fused_tilings import LARGEST_TILE, Options, Tiling
 from .fused_variant import Variant
@@ -60,7 +61,7 @@ class Batch:
         width, width_v = (tiling.width or _rounded_up(n, CHUNK.value) for n in (options.head_dim, options.head_dim_v))
         shared = {"units": self.units, "width": width, "width_v": width_v, "all_queries": queries, "all_keys": keys}
         shared |= {"sinks": "sinks" in tensors, "alibi": "slopes" in tensors, "backward": self.backward}
-        sizes, rates, blocks = _tables(options, lengths, shared)
+        size_lines, rate_lines, blocks = _tables(options, lengths, shared)
         self.most_blocks = max(blocks)
 
         heads = options.kv_heads * options.group
@@ -70,8 +71,9 @@ class Batch:
         overread = (LARGEST_TILE + 1) * max(width, width_v)  # holds zeros, since `stats` changes while kernels read
         whole, parts = _carved(inputs | {"": overread, "stats": (rows + LARGEST_TILE) * STATS.value}, options.device)
         del parts[""]
-        self._fill(parts, tensors, width, width_v)
-        largest = torch.linalg.vector_norm(whole, math.inf)
+        packing = Packing(_inputs(tensors, parts, options, width, width_v))
+        sizes, rates, self.lse_error, table = _sent(options.device, size_lines, rate_lines, packing.table)
+        packing.launch(table)
         self.steps = ("softmax", "underflows", "out_bounds", *("deltas", "dq", "dk", "dv") * self.backward)
 
         q, k, v = (tensors[name].shape for name in "qkv")
@@ -80,10 +82,9 @@ class Batch:
         lost = rates.new_empty(sum(blocks) * options.kv_heads * 2 * width_v)
         if tiling.width:
             parts |= _narrowed(whole[: parts["stats"].storage_offset()], parts["v"], overread)
-        self.memory = Memory(
-            **dict.fromkeys(Memory._fields, lost) | parts | self.results | {"sizes": sizes, "rates": rates}
-        )
-        self.ordinary = float(largest) < _LARGEST_INPUT  # read now, so that the host need not wait for the kernels
+        parts |= self.results | {"sizes": sizes, "rates": rates, "lse_error": self.lse_error}
+        self.memory = Memory(**dict.fromkeys(Memory._fields, lost) | parts)
+        self.ordinary = table.tolist()[0] < _LARGEST_INPUT  # read now, so that the host need not wait for the kernels
 
     def expected(self) -> dict[str, Tensor]:
         """Each result's values and bounds, stacked. They are of no use unless `ordinary` is true afterwards."""
@@ -114,30 +115,22 @@ class Batch:
             tiles, slices = math.ceil(tokens / tile.own), 1 if name == "deltas" else math.ceil(channels / tile.channels)
         variant(name, self.tiling).launch(self.options.device, (self.units * tiles, slices), self.memory)
 
-    @torch.no_grad()
-    def _fill(self, parts: Mapping[str, Tensor], tensors: Mapping[str, Tensor], width: int, width_v: int) -> None:
-        def pack(part: Tensor, x: Tensor, padded: int, column: int = 0) -> Tensor:
-            """As [KV head, token, head of the group, padded channel]."""
-            *lead, heads, channels = x.shape
-            kv_heads = self.options.kv_heads
-            shape, token = (*lead, kv_heads, heads // kv_heads, channels), heads // kv_heads * padded
-            strides = (
-                *(token * math.prod(lead[i + 1 :]) for i in range(len(lead))),
-                token * math.prod(lead),
-                padded,
-                1,
-            )
-            return part.as_strided(shape, strides, int(part.storage_offset()) + column).copy_(x.view(shape))
 
-        pack(parts["q"], tensors["q"], width).mul_(self.options.scale)
-        for name, padded in (("k", width), ("v", width_v), ("do", width_v)):
-            if name in tensors:
-                pack(parts[name], tensors[name], padded)
-        if "dlse" in tensors:
-            pack(parts["stats"], tensors["dlse"].unsqueeze(-1), STATS.value, _stat("dlse"))
-        for name in ("sinks", "slopes"):
-            if name in tensors:
-                parts[name][: len(tensors[name])].copy_(tensors[name])
+def _inputs(
+    tensors: Mapping[str, Tensor], parts: Mapping[str, Tensor], options: Options, width: int, width_v: int
+) -> list[Input]:
+    group = options.group
+    inputs = [
+        Input(tensors["q"], parts["q"], width, group, options.scale),
+        Input(tensors["k"], parts["k"], width, 1),
+        Input(tensors["v"], parts["v"], width_v, 1),
+    ]
+    if "do" in tensors:
+        inputs.append(Input(tensors["do"], parts["do"], width_v, group))
+    if "dlse" in tensors:
+        inputs.append(Input(tensors["dlse"][..., None], parts["stats"][_stat("dlse") :], STATS.value, group))
+    by_head = (name for name in ("sinks", "slopes") if name in tensors)
+    return inputs + [Input(tensors[name][:, None], parts[name], 1, 1) for name in by_head]
 
 
 @cache
@@ -154,8 +147,8 @@ def variant(name: str, tiling: Tiling) -> Variant:
 
 def _tables(
     options: Options, lengths: Sequence[tuple[int, int]], shared: Mapping[str, int]
-) -> tuple[Tensor, Tensor, list[int]]:
-    """`sizes` and `rates`, sent to the device in one copy; and how many blocks each sequence has."""
+) -> tuple["array[int]", "array[float]", list[int]]:
+    """`sizes` and `rates`; and how many blocks each sequence has."""
     sizes, rates, blocks = array("i"), array("d"), []
     starts = {"first_query": 0, "first_key": 0, "first_block": 0}
     for queries, keys in lengths:
@@ -166,8 +159,14 @@ def _tables(
         for name, x in (*shared.items(), *starts.items()):
             sizes[_size(name) - len(own_sizes)] = x
         starts = {name: x + n for (name, x), n in zip(starts.items(), (queries, keys, own_blocks), strict=True)}
-    both = torch.frombuffer(bytearray(sizes) + rates, dtype=torch.uint8).to(options.device, non_blocking=True)
-    return both[: 4 * len(sizes)].view(torch.int32), both[4 * len(sizes) :].view(torch.float64), blocks
+    return sizes, rates, blocks
+
+
+def _sent(device: torch.device, sizes: "array[int]", rates: "array[float]", table: bytearray) -> list[Tensor]:
+    """In one copy, with a zero before the table."""
+    words = torch.frombuffer(bytearray(sizes) + rates + bytes(16) + table, dtype=torch.float64)
+    parts = words.to(device, non_blocking=True).split_with_sizes([len(sizes) // 2, len(rates), 2, len(table) // 8])
+    return [parts[0].view(torch.int32), parts[1], parts[2][0], parts[3]]
 
 
 def _narrowed(inputs: Tensor, v: Tensor, overread: int) -> dict[str, Tensor]:
@@ -198,8 +197,8 @@ def _carved(lengths: Mapping[str, int], device: torch.device) -> tuple[Tensor, d
 @lru_cache(4096)
 def _lines(options: Options, queries: int, keys: int) -> tuple["array[int]", "array[float]", int]:
     """A sequence's lines of `sizes` and `rates`, and the number of blocks that the plain reference takes it in."""
-    q = torch.empty((), device=options.device).expand(1, 1, options.group, queries, options.head_dim)
-    block = next((rows.stop for _, rows in _blocks(q, keys)), 1)
+    steps = _block_shape((1, 1, options.group, queries, options.head_dim), keys, options.device)
+    block = min(steps[0], max(queries, 1))
     given = {name: getattr(options, name) for name in ("kv_heads", "group", "head_dim", "head_dim_v")}
     given |= {"queries": queries, "keys": keys, "offset": 0 if options.top_left else keys - queries, "block": block}
     for name, x in (("left", options.left), ("right", options.right)):

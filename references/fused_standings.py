@@ -35,22 +35,23 @@ def computed(pairs: _Pairs) -> list[Standing]:
     """The kernel makes the test of gain. Any other trend is tested by its own function."""
     from .fused_sums import sums_of  # needs Triton
 
-    shared = [_shared(expected) for expected, _ in pairs]
-    trends = [[] if x is not None else each.trend_shares(found) for (each, found), x in zip(pairs, shared, strict=True)]
-    sums = sums_of([(found, each.value, each.bound, x) for (each, found), x in zip(pairs, shared, strict=True)])
+    gains = [_gain_test(expected) for expected, _ in pairs]
+    both = list(zip(pairs, gains, strict=True))
+    trends = [[] if gain else each.trend_shares(found) for (each, found), gain in both]
+    sums = sums_of([(found, each.value, each.bound, gain[1] if gain else None) for (each, found), gain in both])
     others = iter(torch.stack(flat).tolist() if (flat := [x for each in trends for x in each]) else ())
     results = []
-    for (worst, telling, *gain), own in zip(sums, trends, strict=True):
-        shares = [worst, _gain_from(*gain), *(next(others) for _ in own)]
+    for (worst, telling, lse_error, *rest), gain, own in zip(sums, gains, trends, strict=True):
+        shares = [worst, _gain_from(gain[0] + lse_error, *rest) if gain else 0.0, *(next(others) for _ in own)]
         results.append(Standing(max(share for share in shares if not math.isnan(share)), bool(telling)))
     return results
 
 
-def _shared(expected: Expected) -> Tensor | None:
-    """The shared error of the test of gain, if that is the only trend."""
+def _gain_test(expected: Expected) -> tuple[float, Tensor] | None:
+    """The shared errors of the test of gain, if that is the only trend."""
     match list(expected.trends.values()):
-        case [partial(func=test, args=(own, shared))] if test is _gain and own.bound is expected.bound:
-            return shared
+        case [partial(func=test, args=(own, rounding, lse_error))] if test is _gain and own.bound is expected.bound:
+            return rounding, lse_error
     return None
 
 
@@ -72,7 +73,7 @@ def proven(device: torch.device) -> bool:
 def _prove(device: torch.device) -> None:
     value = torch.randn(2, 3, 40, 72, generator=torch.Generator().manual_seed(0), device="cpu").double().to(device)
     exact = Expected(value.transpose(1, 2), value.transpose(1, 2).abs() / 50 + 1e-3)
-    gain = with_gain_tests({"out": exact, "lse": Expected(value, value * 0)}, torch.float16, (), None)["out"]
+    gain = with_gain_tests({"out": exact, "lse": Expected(value, value.abs() / 1e3)}, torch.float16, (), None)["out"]
     spoilt = exact.value.float()
     spoilt[-1, -1, -1, -1] = torch.nan
     pairs = [(gain, (exact.value * 1.01).half()), (exact, exact.value.bfloat16().contiguous()), (exact, spoilt)]

@@ -15,40 +15,21 @@ import triton.language as tl
 from torch import Tensor
 
 from .fused import DTYPES
+from .fused_memory import loaded, raise_to
 from .fused_variant import Variant
 
 _ROWS, _CHANNELS = tl.constexpr(16), tl.constexpr(64)
 _SHAPE, _FOUND, _VALUE, _BOUND, _DTYPE, _SHARED, _SUMS, _LINE = map(tl.constexpr, (0, 4, 9, 14, 19, 20, 21, 31))
 _HALF, _BRAIN, _SINGLE = (tl.constexpr(torch.finfo(dtype).max) for dtype in DTYPES)
-_INF = tl.constexpr(math.inf)
+_INF, _DOUBLE = tl.constexpr(math.inf), tl.constexpr(len(DTYPES))
 
 
 @triton.jit
-def _places(line, tensor, rows, channels, kind: tl.constexpr):
+def _read(line, tensor, dtype, rows, channels, inside):
     middle, inner = tl.load(line + _SHAPE + 1), tl.load(line + _SHAPE + 2)
     offsets = rows // inner // middle * tl.load(line + tensor + 1) + rows // inner % middle * tl.load(line + tensor + 2)
     offsets += rows % inner * tl.load(line + tensor + 3)
-    return tl.load(line + tensor).to(tl.pointer_type(kind)) + offsets[:, None] + channels * tl.load(line + tensor + 4)
-
-
-@triton.jit
-def _found(line, rows, channels, inside):
-    """In float64, with the largest number of its own dtype."""
-    dtype = tl.load(line + _DTYPE)
-    if dtype == 0:
-        found = tl.load(_places(line, _FOUND, rows, channels, tl.float16), inside, 0).to(tl.float32)
-    elif dtype == 1:  # the interpreter has no bfloat16
-        bits = tl.load(_places(line, _FOUND, rows, channels, tl.int16), inside, 0)
-        found = (bits.to(tl.int32) << 16).to(tl.float32, bitcast=True)
-    else:
-        found = tl.load(_places(line, _FOUND, rows, channels, tl.float32), inside, 0)
-    return found.to(tl.float64), tl.where(dtype == 0, _HALF, tl.where(dtype == 1, _BRAIN, _SINGLE)).to(tl.float64)
-
-
-@triton.jit
-def _raise_to(word, x):
-    """Numbers that are not negative are in the order of their bits."""
-    tl.atomic_max(word, x.to(tl.int64, bitcast=True), sem="relaxed")
+    return loaded(tl.load(line + tensor), dtype, offsets[:, None] + channels * tl.load(line + tensor + 4), inside)
 
 
 @triton.jit
@@ -60,12 +41,14 @@ def _add_up(table):
         return
     rows, worst = row + tl.arange(0, _ROWS), tl.zeros((_ROWS, _CHANNELS), tl.float64)
     telling, products, squares, sizes = worst, worst, worst, worst
+    dtype = tl.load(line + _DTYPE)
+    largest = tl.where(dtype == 0, _HALF, tl.where(dtype == 1, _BRAIN, _SINGLE)).to(tl.float64)
     for channel in range(0, width, _CHANNELS):
         channels = channel + tl.arange(0, _CHANNELS)[None, :]
         inside = (rows[:, None] < count) & (channels < width)
-        found, largest = _found(line, rows, channels, inside)
-        value = tl.load(_places(line, _VALUE, rows, channels, tl.float64), inside, 0)
-        bound = tl.load(_places(line, _BOUND, rows, channels, tl.float64), inside, 1)
+        found = _read(line, _FOUND, dtype, rows, channels, inside)
+        value = _read(line, _VALUE, _DOUBLE, rows, channels, inside)
+        bound = tl.where(inside, _read(line, _BOUND, _DOUBLE, rows, channels, inside), 1)
         error = found - value
         share = tl.abs(error) / bound
         overflows = (tl.abs(found) == _INF) & (tl.where(found > 0, value, -value) + bound > largest)
@@ -79,8 +62,8 @@ def _add_up(table):
             products += tl.where(product == product, product, 0)
             squares, sizes = squares + signal * signal, sizes + tl.abs(signal)
 
-    _raise_to(line + _SUMS, tl.max(worst))
-    _raise_to(line + _SUMS + 1, tl.max(telling))
+    raise_to(line + _SUMS, tl.max(worst))
+    raise_to(line + _SUMS + 1, tl.max(telling))
     if shared != 0:
         sums = (line + _SUMS).to(tl.pointer_type(tl.float64))
         r, w, reach = tl.sum(products, 1), tl.sum(squares, 1), tl.sum(sizes, 1)
@@ -88,14 +71,14 @@ def _add_up(table):
         terms = r, w, r * r, r * w, w * w, reach * reach
         for column in tl.static_range(6):
             tl.atomic_add(sums + 3 + column, tl.sum(terms[column]), sem="relaxed")
-        _raise_to(line + _SUMS + 9, tl.max(reach))
+        raise_to(line + _SUMS + 9, tl.max(reach))
 
 
 _ADD_UP = Variant(_add_up)
 
 
 def sums_of(results: Sequence[tuple[Tensor, Tensor, Tensor, Tensor | None]]) -> list[list[float]]:
-    """For each (found, value, bound, shared): its worst share, whether it is telling, and `_gain_from`'s arguments."""
+    """For each (found, value, bound, lse's error): its worst share, whether it is telling, and `_gain_from`'s sums."""
     words, rows = array("q"), 0
     for found, value, bound, shared in results:
         missing = 4 - found.ndim
@@ -107,4 +90,5 @@ def sums_of(results: Sequence[tuple[Tensor, Tensor, Tensor, Tensor | None]]) -> 
         rows = max(rows, found.numel() // found.shape[-1])
     table = torch.frombuffer(words, dtype=torch.int64).to(found.device, non_blocking=True)
     _ADD_UP.launch(table.device, (math.ceil(rows / _ROWS.value), len(results)), table)
-    return [line[_SUMS.value :] for line in table.view(torch.float64).view(len(results), -1).tolist()]
+    numbers = table.view(torch.float64).tolist()
+    return [numbers[at + _SUMS.value : at + _LINE.value] for at in range(0, len(numbers), _LINE.value)]

@@ -36,6 +36,8 @@ class Memory(NamedTuple):
     slopes: Any
     stats: Any
     lost: Any
+    lse_error: Any
+    """The largest finite bound on `lse`."""
     out: Any
     """Each result is [token, head, channel]: its values, then its bounds."""
     lse: Any

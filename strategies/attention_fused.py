@@ -16,6 +16,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ..references.fused import DTYPES
+from ..references.fused_memory import store_narrowed
 from ..references.fused_variant import Variant
 from .attention_recipes import SHIFT, TREND, TRENDS, Recipe, window_of
 from .case import Case
@@ -108,20 +109,6 @@ def _trend(shape, position, length):
 
 
 @triton.jit
-def _store(target, dtype, at, x, inside):
-    """Through float32, as `narrowed` rounds."""
-    x = x.to(tl.float32)
-    if dtype == 0:
-        tl.store(target.to(tl.pointer_type(tl.float16)) + at, x.to(tl.float16), inside)
-    elif dtype == 1:  # the interpreter has no bfloat16
-        bits = x.to(tl.int32, bitcast=True)
-        rounded = (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16
-        tl.store(target.to(tl.pointer_type(tl.int16)) + at, rounded.to(tl.int16), inside)
-    else:
-        tl.store(target.to(tl.pointer_type(tl.float32)) + at, x, inside)
-
-
-@triton.jit
 def _fill(table):
     line = table + _LINES + tl.program_id(2) * _LINE
     offsets, heads, width = table + tl.load(line + _OFFSETS), tl.load(line + _HEADS), tl.load(line + _WIDTH)
@@ -149,7 +136,7 @@ def _fill(table):
     x, shift = tl.where(channels == tl.where(shape != 0, _TREND, -1), trend, x), tl.load(numbers + _SHIFT_SIZE)
     x = tl.where(channels == tl.where(shift != 0, _SHIFT, -1), shift, x)
     inside = (rows < count) & (channels < width)
-    _store(tl.load(line + _TARGET), tl.load(table + _DTYPE), rows * width + channels, x, inside)
+    store_narrowed(tl.load(line + _TARGET), tl.load(table + _DTYPE), rows * width + channels, x, inside)
 
 
 _FILL = Variant(_fill)

@@ -101,6 +101,13 @@ CASES = {
     "a scale of zero": lambda: _tensors([1, 3], [1, 4], backward=True) | {"scale": 0.0, "window": (2**40, 0)},
     "MLA": lambda: _tensors([1, 1], [1, 5], (16, 1), (576, 512), torch.bfloat16) | {"independent": True},
     "any strides": _strided,
+    "operands of other dtypes": lambda: (
+        _tensors([1, 3], [1, 4], backward=True)
+        | {
+            "k": _tensors([1, 3], [1, 4], dtype=torch.float64)["k"],
+            "v": _tensors([1, 3], [1, 4], dtype=torch.int8)["v"],
+        }
+    ),
 }
 
 
@@ -118,7 +125,12 @@ def _disagreeing(arguments, tiling=GENERAL):
     assert {name: (x.value.shape, list(x.trends)) for name, x in found.items()} == {
         name: (x.value.shape, list(x.trends)) for name, x in plain.items()
     }
-    return [name for name in plain if not agrees(found[name], plain[name], 0.02 if tiling.width else 1e-4)]
+    excess = 0.02 if tiling.width else 1e-4
+    for name, each in plain.items():
+        error = (each.value / 100).nan_to_num(0, 0, 0)
+        for text, test in each.trends.items():
+            assert float(found[name].trends[text](error)) == pytest.approx(float(test(error)), rel=3 * excess)
+    return [name for name in plain if not agrees(found[name], plain[name], excess)]
 
 
 def _case(name, tiling):
