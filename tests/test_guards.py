@@ -1,3 +1,4 @@
+from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
@@ -60,6 +61,38 @@ def test_fresh_memory_of_any_size_holds_poison_and_has_a_zone(size, poison):
     assert fresh.overrun(made) == [False]
     made[1].as_strided((1,), (1,), size).zero_()
     assert [fresh.overrun(some) for some in (made, made[:1], made[1:2])] == [[True], [False], [True]]
+
+
+ALLOCATIONS = {
+    "channels last": lambda: torch.empty(2, 3, 4, 5, memory_format=torch.channels_last),
+    "like a transposed one": lambda: torch.empty_like(torch.ones(2, 3, 4).mT),
+    "gaps": lambda: torch.empty_strided((3, 2), (16, 4), dtype=torch.float16),
+    "broadcast": lambda: torch.empty_strided((3, 2), (0, 0)),
+    "axes of one": lambda: torch.ones(1).new_empty(1, 6, 1),
+    "a leaf": lambda: torch.empty(7, requires_grad=True),
+    "no elements": lambda: torch.empty(3, 0),
+    "a scalar": lambda: torch.empty(()),
+    "integers": lambda: torch.empty(9, dtype=torch.int32),
+    "negative sizes": lambda: torch.empty(-2, -3),
+    "negative strides": lambda: torch.empty_strided((3, 2), (-1, 4)),
+}
+
+
+@pytest.mark.parametrize("mode", [nullcontext, torch.inference_mode])
+@pytest.mark.parametrize("name", ALLOCATIONS)
+def test_poisoning_changes_nothing_else_about_an_allocation(name, mode):
+    def form():
+        try:
+            with mode(), torch.device(device):
+                x = ALLOCATIONS[name]()
+        except RuntimeError:
+            return "refused"
+        return x.shape, x.stride(), x.dtype, x.device, x._base, x.is_leaf, x.requires_grad, x.is_inference()
+
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    with FreshMemory(device).poisoned("nan"):
+        poisoned = form()
+    assert poisoned == form()
 
 
 def test_an_allocation_that_has_grown_leaves_no_zone_at_its_old_address():

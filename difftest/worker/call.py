@@ -1,6 +1,6 @@
 """One call of a kernel: its arguments in guarded memory, and its results brought back to the standard layout."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import nullcontext
 from typing import Any
 
@@ -114,13 +114,18 @@ class Call:
     def refill(self, case: Case, values: dict[str, Tensor]) -> None:
         """Become a call with other contents in the same buffers."""
         self._take(case, values)
-        self.write(self.values)
+        with self._seal.opened() if self._seal else nullcontext():
+            self.restore(self.values)
         self.blank_out()
 
-    def write(self, values: Mapping[str, Tensor]) -> None:
-        with self._seal.opened() if self._seal else nullcontext():
-            for name, tensor in values.items():
-                write(self.placed[name].view, self._swapped(name, tensor))
+    def withhold(self, names: Iterable[str]) -> None:
+        """These inputs hold zeros until they are restored."""
+        for name in names:
+            self.placed[name].view.detach().zero_()
+
+    def restore(self, names: Iterable[str]) -> None:
+        for name in names:
+            write(self.placed[name].view, self._swapped(name, self.values[name]))
 
     def blank_out(self) -> None:
         if "out" in self.placed:

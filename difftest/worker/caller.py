@@ -1,9 +1,10 @@
 """Calls a kernel in the way that a case asks for, and turns whatever stops it into a verdict."""
 
 import re
+import time
 import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cached_property
 from itertools import compress
 from pathlib import Path
@@ -36,8 +37,9 @@ _NO_MEMORY = re.compile(
 """On a full GPU, loading a module or making a handle fails in the driver, where torch's allocator does not see it."""
 _Outcome = tuple[Call, list[dict[str, Tensor]], list[Problem]]
 """The call, each copy of its results, and any problem seen on the way."""
-_DELAYS = (2_500_000, 20_000_000)
-"""In cycles of the GPU. The second is for a kernel that took longer than the first to launch."""
+_LONGEST_DELAY = 0.01
+_CYCLES_A_SECOND = 2e9
+"""Of a GPU. On a slower one, the delays are only longer."""
 _OURS = str(Path(__file__).parent)
 
 
@@ -58,7 +60,7 @@ class Caller:
         self.home = "cpu" if settings.judge_on_cpu else backend.device
         self.fresh = FreshMemory(backend.device)
         self._settings, self._domain = settings, domain
-        self._device = torch.empty(0, device=backend.device).device
+        self._gpu = torch.empty(0, device=backend.device).device.index
 
     def outcome(self, case: Case) -> _Outcome:
         return getattr(self, f"_{case.calls}")(case)
@@ -106,27 +108,29 @@ class Caller:
         if self.backend.device == "cpu":
             return call, [self._run(call)], []
         torch.cuda.synchronize()
-        with torch.cuda.stream(self._side_stream):
-            self._passes(call)  # compiling would hide the delay, and so would set-up that waits for the device
-            for cycles in _DELAYS:
+        steps = [call.forward, call.backward]
+        with torch.cuda.stream(self._side_stream), self._standing_by():
+            # On time first: compiling would hide the delay, and so would set-up that waits for the device.
+            usual = [min(2 * _seconds(self._pass, call, step), _LONGEST_DELAY) for step in steps]
+            for delays in dict.fromkeys([tuple(usual), (_LONGEST_DELAY,) * 2]):
                 call.blank_out()
-                forward, backward = (self._late(call, step, cycles) for step in (call.forward, call.backward))
+                forward, backward = (self._late(call, *each) for each in zip(steps, delays, strict=True))
                 if forward and backward:
                     break
         return call, [call.found()], []
 
-    def _late(self, call: Call, step: Callable[[], None], cycles: int) -> bool:
+    def _late(self, call: Call, step: Callable[[], None], seconds: float) -> bool:
         """One pass, with its own inputs held up. Whether it had launched all its work before they came."""
         backward = step == call.backward
         if backward and not call.differentiable:
             return True
         own = (name for name in call.values if (name in call.incoming.values()) == backward)
-        late = {name: call.values[name] for name in own if call.values[name].is_floating_point()}
-        call.write({name: torch.zeros_like(tensor) for name, tensor in late.items()})
+        late = [name for name in own if call.values[name].is_floating_point()]
+        call.withhold(late)
         torch.cuda.synchronize()
-        torch.cuda._sleep(cycles)
+        torch.cuda._sleep(int(seconds * _CYCLES_A_SECOND))
         released = torch.cuda.current_stream().record_event()
-        call.write(late)
+        call.restore(late)
         with self._guarded(call, forward=not backward):
             step()
             return not released.query()
@@ -159,9 +163,12 @@ class Caller:
         return True
 
     def _passes(self, call: Call) -> None:
-        with nullcontext() if "fresh" in self.skipped else self.fresh.standing_by():
+        with self._standing_by():
             self._pass(call, call.forward)
             self._pass(call, call.backward)
+
+    def _standing_by(self) -> AbstractContextManager[None]:
+        return nullcontext() if "fresh" in self.skipped else self.fresh.standing_by()
 
     def _pass(self, call: Call, step: Callable[[], None]) -> None:
         if step == call.backward and not call.differentiable:
@@ -189,7 +196,7 @@ class Caller:
             with self.phases.kernel():
                 yield
                 if self.backend.device != "cpu":
-                    torch.cuda.synchronize(self._device)
+                    torch.cuda.synchronize(self._gpu)
         except BrokenContract as broken:
             raise Ended(Verdict("failed", [broken.problem])) from None
         except NotImplementedError as error:
@@ -222,6 +229,12 @@ def any_raised(flags: Sequence[Tensor]) -> bool:
 
 def differences(first: Mapping[str, Tensor], second: Mapping[str, Tensor]) -> dict[str, Tensor]:
     return {name: (bits(tensor) != bits(second[name])).any() for name, tensor in first.items() if name in second}
+
+
+def _seconds(step: Callable[..., None], *arguments: Any) -> float:
+    started = time.perf_counter()
+    step(*arguments)
+    return time.perf_counter() - started
 
 
 def _trace(error: BaseException) -> str:

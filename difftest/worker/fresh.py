@@ -3,8 +3,9 @@
 It works in torch's dispatcher, so it reaches `at::empty` in C++ extensions as well as `torch.empty` in Python.
 """
 
+import math
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from functools import partial
 from itertools import product
@@ -68,7 +69,7 @@ class FreshMemory:
             return None
         storage, dtype, start = self._zones[address]
         resized = (storage.data_ptr(), storage.nbytes()) != (address, (start + _ZONE) * dtype.itemsize)
-        if resized or dtype != tensor.dtype or _reach(tensor) > start:
+        if resized or dtype != tensor.dtype or tensor.storage_offset() + _extent(tensor.shape, tensor.stride()) > start:
             return None
         return tensor.detach().as_strided((_ZONE,), (1,), start)
 
@@ -80,23 +81,25 @@ class FreshMemory:
     def forget(self) -> None:
         self._zones.clear()
 
-    def _allocate(self, plain: Any, keys: Any, *args: Any, **kwargs: Any) -> Tensor:
-        tensor: Tensor = plain.call_boxed(keys, *args, **kwargs)
-        dtype = tensor.dtype
-        if self._left <= 0 or dtype not in _FLOATS or tensor.numel() < 2 or kwargs.get("pin_memory"):
-            return tensor
+    def _allocate(self, plain: Any, keys: Any, shape: list[int], *strides: list[int], **options: Any) -> Tensor:
+        dtype, device = options.get("dtype") or torch.get_default_dtype(), options.get("device")
+        wanted = self._left > 0 and dtype in _FLOATS and not options.get("pin_memory")
+        if not (wanted and math.prod(shape) > 1 and min(shape) > 0):
+            return plain.call_boxed(keys, shape, *strides, **options)
         self._left -= 1
-        size = tensor.untyped_storage().nbytes() // dtype.itemsize
-        mould = self._moulds.get((self._poison, dtype, tensor.device))
+        size = _extent(shape, *strides) if strides else math.prod(shape)
+        mould = self._moulds.get((self._poison, dtype, device))
         if mould is not None and size <= _MOULD:
             whole = mould[_MOULD - size :].neg()
         else:
             empty = self._plain["empty.memory_format"]
-            whole = _fill(empty.call_boxed(keys, [size + _ZONE], dtype=dtype, device=tensor.device), self._poison)
-        storage = whole.untyped_storage()
+            whole = _fill(empty.call_boxed(keys, [size + _ZONE], dtype=dtype, device=device), self._poison)
         if size <= 2**24:  # holding on to larger ones could run the kernel out of memory
-            self._zones[storage.data_ptr()] = storage, dtype, size
-        return tensor.set_(storage, 0, tensor.shape, tensor.stride())
+            self._zones[whole.data_ptr()] = whole.untyped_storage(), dtype, size
+        # Neither gives back the memory that it leaves unused.
+        if strides:
+            return whole.as_strided_(shape, *strides)
+        return whole.resize_(shape, memory_format=options.get("memory_format"))
 
 
 def _fill(whole: Tensor, poison: str) -> Tensor:
@@ -104,7 +107,5 @@ def _fill(whole: Tensor, poison: str) -> Tensor:
     return whole
 
 
-def _reach(tensor: Tensor) -> int:
-    return (
-        int(tensor.storage_offset()) + 1 + sum((n - 1) * s for n, s in zip(tensor.shape, tensor.stride(), strict=True))
-    )
+def _extent(shape: Sequence[int], strides: Sequence[int]) -> int:
+    return 1 + sum((n - 1) * stride for n, stride in zip(shape, strides, strict=True))
