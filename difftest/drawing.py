@@ -66,9 +66,9 @@ def _keep(case: Case | None) -> None:
     _found.append(case)
 
 
-# One test serves every draw, since making one costs more than running it. Each run reads the source of `_keep`, and
-# would read its decorators too.
+# One test serves every draw, since making one costs more than running it.
 _collect = hypothesis.seed(0)(_SETTINGS(hypothesis.given(_offered())(_keep)))
+vars(_collect)["_hypothesis_internal_database_key"] = None  # or each run would read and digest the source of `_keep`
 
 
 def draw(group: Domain, siblings: Domain, seed: str) -> Case | None:

@@ -11,6 +11,7 @@ from .strategies.domain import Domain
 from .strategies.space import Space
 
 _COMBINATION_WEIGHT = 6
+_HEAD_START = 0.3
 _DEAREST_GOAL = {False: 12, True: 200}
 """Without and with --large: how many times the usual cost a case may have, where nothing cheaper covers its goal."""
 _SIZES_FIRST = ("backward", "seqlen_k", "seqlen_q", "seqlen", "lengths", "queries", "key tiles")
@@ -20,11 +21,17 @@ class Groups:
     def __init__(self, space: Space, factors: dict[str, list[Class]], seed: int, large: bool) -> None:
         self._factors, self._random, self._dearest = factors, random.Random(seed), _DEAREST_GOAL[large]
         self._counts: Counter[frozenset[Class]] = Counter()
+        """Of the listed combinations."""
         first = {each: _overdue(each.weight, 0) for each in chain(*self._factors.values())}
+        self._pairs = {each: dict.fromkeys(first, 0) for each in first}
         self._overdue = {each: dict(first) for each in first}
         """For each class, how overdue its pair with each other class is."""
         crossed = (tuple(name for name in names if name in factors) for names in space.combinations)
         self._crossed = [names for names in crossed if len(names) > 2]
+        self._partners = {
+            factor: [tuple(name for name in names if name != factor) for names in self._crossed if factor in names]
+            for factor in factors
+        }
         self._goals = self._shuffled_goals()
         self._unmet: dict[Domain, Iterator[tuple[Class, ...]]] = {}
 
@@ -43,9 +50,8 @@ class Groups:
         chosen: dict[str, Class] = {}
         most = self._dearest * max(within.work, within.least_work())
         for goal in self._unmet.setdefault(within, iter(self._goals)):
-            narrower = (
-                None if self._counts[frozenset(goal)] else within.narrowed(x for each in goal for x in each.limits)
-            )
+            met = self._pairs[goal[0]][goal[1]] if len(goal) == 2 else self._counts[frozenset(goal)]
+            narrower = None if met else within.narrowed(x for each in goal for x in each.limits)
             if narrower and narrower.least_work() <= most:
                 within, chosen = narrower, {each.factor: each for each in goal}
                 break
@@ -58,31 +64,28 @@ class Groups:
                 if narrower and ((least := narrower.least_work()) <= within.work or least <= within.least_work()):
                     within, chosen[name] = narrower, each
                     break
-        for a, b in combinations(chosen.values(), 2):
-            pair = frozenset((a, b))
-            self._counts[pair] = count = self._counts[pair] + 1
-            self._overdue[a][b], self._overdue[b][a] = _overdue(b.weight, count), _overdue(a.weight, count)
+        for one in chosen.values():
+            pairs, overdue = self._pairs[one], self._overdue[one]
+            for other in chosen.values():
+                pairs[other] = count = pairs[other] + 1
+                overdue[other] = other.weight / (count + _HEAD_START)
         self._counts.update(
             frozenset(map(chosen.__getitem__, names)) for names in self._crossed if {*names} <= {*chosen}
         )
         return within
 
     def _neediest(self, factor: str, chosen: dict[str, Class]) -> list[Class]:
-        crossed = [
-            [chosen[name] for name in names if name != factor]
-            for names in self._crossed
-            if factor in names and len({*names} - chosen.keys()) == 1
-        ]
+        crossed = [[chosen[name] for name in names] for names in self._partners[factor] if chosen.keys() >= {*names}]
+        weights, others = [math.prod(each.weight for each in classes) for classes in crossed], chosen.values()
 
         def need(candidate: Class) -> float:
-            total = sum(map(self._overdue[candidate].__getitem__, chosen.values())) or 1.0
-            for others in crossed:
-                count = self._counts[frozenset((candidate, *others))]
-                total += _COMBINATION_WEIGHT * _overdue(math.prod(each.weight for each in others), count)
+            total = sum(map(self._overdue[candidate].__getitem__, others)) or 1.0
+            for classes, weight in zip(crossed, weights, strict=True):
+                total += _COMBINATION_WEIGHT * _overdue(weight, self._counts.get(frozenset((candidate, *classes)), 0))
             return total * candidate.weight * self._random.uniform(0.85, 1.0)
 
         return sorted(self._factors[factor], key=need, reverse=True)
 
 
 def _overdue(weight: float, count: int) -> float:
-    return weight / (count + 0.3)
+    return weight / (count + _HEAD_START)
