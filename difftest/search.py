@@ -8,6 +8,7 @@ import zlib
 from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from functools import lru_cache
 from pathlib import Path
 
 from . import casefile
@@ -34,6 +35,10 @@ _ENOUGH = {"hang": 2, "crash": 8, "exit": 8, "any": 40}
 _BROKEN_VARIANT = 2
 """Exceptions after which a variant that has never returned is left alone: it probably does not compile."""
 _INTERPRETER_SLOWDOWN = 8
+
+_Drawn = tuple[Turn, Case | None]
+_Hottest = dict[int, tuple[float, Case]]
+"""For each variant, the case of its present round that came closest to its bounds, and how close."""
 
 
 class Search:
@@ -99,12 +104,13 @@ class Search:
             work = [rounds.turns(variants, lane, lanes) for lane in range(lanes)]
 
         def lane(number: int) -> None:
+            hottest: _Hottest = {}
             with (
                 slots,
                 self.worker.sibling() if number else contextlib.nullcontext(self.worker) as worker,
-                contextlib.closing(_drawn_ahead(plan, work[number], worker)) as drawn,
+                contextlib.closing(_drawn_ahead(plan, work[number], worker, hottest)) as drawn,
             ):
-                self._lane(worker, plan, drawn)
+                self._lane(worker, plan, drawn, hottest)
 
         with ThreadPoolExecutor(lanes) as pool:
             list(pool.map(lane, range(len(work))))
@@ -129,9 +135,8 @@ class Search:
         self.tally.result.notes.append("to stay within --max-compiles, the plan took up the variants of saved cases")
         return Plan(self.backend, self.domain, self.settings, seed, self.ran, self._place, unmended)
 
-    def _lane(self, worker: Worker, plan: Plan, drawn: Iterator[tuple[Turn, Case | None]]) -> None:
+    def _lane(self, worker: Worker, plan: Plan, drawn: Iterator[_Drawn], hottest: _Hottest) -> None:
         started, compiling = time.monotonic(), 0.0
-        hottest: dict[int, tuple[float, Case]] = {}
         broken: dict[int, float] = {}
         for turn, case in drawn:
             spent = (time.monotonic() - started - min(compiling, FREE_COMPILE_SECONDS)) / (self.budget or math.inf)
@@ -145,8 +150,6 @@ class Search:
                 continue
             if turn.opens_round:
                 hottest.pop(variant, None)
-            if turn.planned is None and variant in hottest:
-                case = plan.near(hottest[variant][1], turn.index)
             if case is None:
                 continue
             hottest.setdefault(variant, (-1.0, case))
@@ -193,19 +196,27 @@ class Search:
             result.inapplicable, result.reason = True, f"it cannot be checked for {gap}"
 
 
-def _drawn_ahead(plan: Plan, turns: Iterator[Turn], worker: Worker) -> Generator[tuple[Turn, Case | None], None, None]:
-    """Each planned case is drawn while the one before it runs. On a GPU the two take about as long."""
-    ready: list[tuple[Turn, Case | None]] = []
+def _drawn_ahead(plan: Plan, turns: Iterator[Turn], worker: Worker, hottest: _Hottest) -> Generator[_Drawn, None, None]:
+    """Each case is drawn while the one before it runs. On a GPU the two take about as long.
+
+    One that goes near the hottest case is drawn again if the case before it has taken that place.
+    """
+    ready: list[_Drawn] = []
+    near = lru_cache(maxsize=1)(plan.near)
+
+    def near_hottest(turn: Turn) -> Case | None:
+        return near(hottest[turn.variant][1], turn.index) if turn.variant in hottest else None
 
     def draw() -> bool:
         if not ready and (turn := next(turns, None)):
-            ready.append((turn, None if turn.planned is None else plan.case(turn.planned)))
+            ready.append((turn, near_hottest(turn) if turn.planned is None else plan.case(turn.planned)))
         return bool(ready)
 
     worker.meanwhile = draw
     try:
         while draw():
-            yield ready.pop()
+            turn, case = ready.pop()
+            yield turn, near_hottest(turn) if turn.planned is None else case
     finally:
         worker.meanwhile = None
 

@@ -126,6 +126,20 @@ def test_the_cases_depend_on_neither_lanes_nor_shards(given):
     assert sum((searched(lanes=2, shard=f"{i}/3", **given) for i in (1, 2, 3)), Counter()) == whole
 
 
+def test_drawing_while_a_case_runs_changes_no_case(monkeypatch):
+    def run(worker, case):
+        if ahead and worker.meanwhile:
+            worker.meanwhile()
+        order.append(case)
+        return Verdict("passed", shares={"out": len(order) % 19 / 100})  # some last cases of a round become its hottest
+
+    monkeypatch.setattr(Passes, "run", run)
+    orders = {False: [], True: []}
+    for ahead, order in orders.items():  # noqa: B007
+        search_of(cases=60).run(5, 1, threading.Semaphore())
+    assert orders[True] == orders[False] and len(orders[True]) == 60
+
+
 @pytest.mark.parametrize("shard", ["1/2", "2/2"])
 def test_a_plainest_call_that_fails_counts_in_any_shard(shard):
     search = search_of(shard=shard)
