@@ -231,7 +231,9 @@ def small_cases(size: Size) -> Iterator[Row]:
         tally, started = Tally(Result(backend=backend.name, op=backend.op), ()), time.perf_counter()
         Search(worker, small, tally, lambda _: None).run(1, 1, threading.Semaphore())
         rate = tally.result.passed / (time.perf_counter() - started)
-        yield Row("a search on that worker, which draws its cases as it goes", rate, "a second")
+        yield Row(
+            "a search on that worker, which draws its cases as it goes", rate, "a second", "at least 200", rate >= 200
+        )
 
 
 def whole_check(size: Size) -> Iterator[Row]:
