@@ -61,7 +61,7 @@ _COPY = Variant(_copy)
 
 class Packing:
     def __init__(self, inputs: list[Input]) -> None:
-        self._inputs = [x if x.source.dtype in _SOURCES else x._replace(source=x.source.double()) for x in inputs]
+        self._inputs = [each._replace(source=_readable(each.source)) for each in inputs]
         self.table = bytearray(8)
         for source, target, *rest in self._inputs:
             missing = 4 - source.ndim
@@ -73,3 +73,8 @@ class Packing:
         """`table` is `self.table` on the device, as float64."""
         rows = max(math.prod(each.source.shape[:-1]) for each in self._inputs)
         _COPY.launch(table.device, (math.ceil(rows / _ROWS.value), len(self._inputs)), table)
+
+
+def _readable(x: Tensor) -> Tensor:
+    """The kernel reads memory, which need not hold a view's sign."""
+    return (x if x.dtype in _SOURCES else x.double()).resolve_neg()

@@ -69,13 +69,13 @@ def _by_head(*values):
 
 
 def _strided():
-    """Heads outermost, channels apart, one `do` for every token, and 2^31 elements between the sequences of q."""
+    """Heads outermost, channels apart, a negated view, one `do` for all tokens, and 2^31 elements between sequences."""
     given = _tensors([2, 5], [2, 7], backward=True)
     far = torch.empty(2**31 + 240, dtype=torch.float16, device=DEVICE).as_strided((2, 5, 2, 24), (2**31, 48, 24, 1))
     return given | {
         "q": far.copy_(given["q"]),
         "k": given["k"].mT.contiguous().mT,
-        "v": given["v"].repeat_interleave(3, -1)[..., 1::3],
+        "v": torch._neg_view(given["v"].repeat_interleave(3, -1)[..., 1::3]),
         "do": given["do"][:, :1].expand(-1, 5, -1, -1),
     }
 
