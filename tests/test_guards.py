@@ -75,6 +75,8 @@ ALLOCATIONS = {
     "integers": lambda: torch.empty(9, dtype=torch.int32),
     "negative sizes": lambda: torch.empty(-2, -3),
     "negative strides": lambda: torch.empty_strided((3, 2), (-1, 4)),
+    "a negative stride on an axis of one": lambda: torch.empty_strided((1, 5), (-1, 1)),
+    "too few strides": lambda: torch.empty_strided((3, 2), (1,)),
 }
 
 

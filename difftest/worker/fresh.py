@@ -32,9 +32,8 @@ class FreshMemory:
         self._zones: dict[int, tuple[torch.UntypedStorage, torch.dtype, int]] = {}
         """By address: an allocation, its dtype, and the element at which its zone starts."""
         self._moulds = {
-            (poison, dtype, mould.device): _fill(mould, poison).neg_()
+            (poison, dtype): _fill(torch.empty(_MOULD + _ZONE, dtype=dtype, device=device), poison).neg_()
             for poison, dtype in product(POISONS, _FLOATS)
-            for mould in [torch.empty(_MOULD + _ZONE, dtype=dtype, device=device)]
         }
         """Negating the end of one allocates and fills in one operation, which does not come back to `_allocate`."""
         self._left, self._poison, self._stands_by = 0, "zeros", False
@@ -84,12 +83,13 @@ class FreshMemory:
     def _allocate(self, plain: Any, keys: Any, shape: list[int], *strides: list[int], **options: Any) -> Tensor:
         dtype, device = options.get("dtype") or torch.get_default_dtype(), options.get("device")
         wanted = self._left > 0 and dtype in _FLOATS and not options.get("pin_memory")
-        if not (wanted and math.prod(shape) > 1 and min(shape) > 0):
+        odd = strides and (len(strides[0]) != len(shape) or min(strides[0], default=0) < 0)
+        if not (wanted and math.prod(shape) > 1 and min(shape) > 0) or odd:
             return plain.call_boxed(keys, shape, *strides, **options)
         self._left -= 1
         size = _extent(shape, *strides) if strides else math.prod(shape)
-        mould = self._moulds.get((self._poison, dtype, device))
-        if mould is not None and size <= _MOULD:
+        mould = self._moulds[self._poison, dtype]
+        if size <= _MOULD and (self._key == "CPU" or mould.get_device() == _gpu_of(device)):
             whole = mould[_MOULD - size :].neg()
         else:
             empty = self._plain["empty.memory_format"]
@@ -98,8 +98,12 @@ class FreshMemory:
             self._zones[whole.data_ptr()] = whole.untyped_storage(), dtype, size
         # Neither gives back the memory that it leaves unused.
         if strides:
-            return whole.as_strided_(shape, *strides)
+            return whole.as_strided_(shape, strides[0])
         return whole.resize_(shape, memory_format=options.get("memory_format"))
+
+
+def _gpu_of(device: torch.device | None) -> int:
+    return torch.cuda.current_device() if device is None or device.index is None else device.index
 
 
 def _fill(whole: Tensor, poison: str) -> Tensor:
