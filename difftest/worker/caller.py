@@ -37,9 +37,9 @@ _NO_MEMORY = re.compile(
 """On a full GPU, loading a module or making a handle fails in the driver, where torch's allocator does not see it."""
 _Outcome = tuple[Call, list[dict[str, Tensor]], list[Problem]]
 """The call, each copy of its results, and any problem seen on the way."""
-_LONGEST_DELAY = 0.01
+_LEAST_DELAY, _LONGEST_DELAY = 0.00025, 0.01
 _CYCLES_A_SECOND = 2e9
-"""Of a GPU. On a slower one, the delays are only longer."""
+"""Of a GPU. A delay that proves too short is tried again."""
 _OURS = str(Path(__file__).parent)
 
 
@@ -111,7 +111,7 @@ class Caller:
         steps = [call.forward, call.backward]
         with torch.cuda.stream(self._side_stream), self._standing_by():
             # On time first: compiling would hide the delay, and so would set-up that waits for the device.
-            usual = [min(2 * _seconds(self._pass, call, step), _LONGEST_DELAY) for step in steps]
+            usual = [min(_LEAST_DELAY + 2 * _seconds(self._pass, call, step), _LONGEST_DELAY) for step in steps]
             for delays in dict.fromkeys([tuple(usual), (_LONGEST_DELAY,) * 2]):
                 call.blank_out()
                 forward, backward = (self._late(call, *each) for each in zip(steps, delays, strict=True))
@@ -120,7 +120,7 @@ class Caller:
         return call, [call.found()], []
 
     def _late(self, call: Call, step: Callable[[], None], seconds: float) -> bool:
-        """One pass, with its own inputs held up. Whether it had launched all its work before they came."""
+        """One pass, with its own inputs held up. Whether they came late enough to show work on another stream."""
         backward = step == call.backward
         if backward and not call.differentiable:
             return True
@@ -133,6 +133,7 @@ class Caller:
         call.restore(late)
         with self._guarded(call, forward=not backward):
             step()
+            torch.cuda.default_stream().synchronize()  # to have launched stray work is not to have read the inputs
             return not released.query()
 
     @cached_property
