@@ -248,13 +248,13 @@ def timer(size: Size) -> Iterator[Row]:
 
     function, backend = loaded(size)
     with Worker(BACKEND, Settings(device=size.device)) as worker:
-        for tokens in (size.tokens // 8, size.tokens // 4, size.tokens):
+        for tokens in (size.tokens // 8, size.tokens // 4, size.tokens // 2, size.tokens):
             case = causal_case(tokens, max(size.heads // 4, 1), size.width)
             step = Call(function, backend, case, values(case, size.device)).forward
             if (verdict := worker.run(case, "hold")).status != "passed":
                 sys.exit(f"{BACKEND.text} was not timed: {verdict.problems or verdict.reason}")
             ours, theirs = [], []
-            for _ in range(2 * size.repeats + 1):
+            for _ in range(7 * size.repeats):
                 ours.append(statistics.median(worker.run(case, "lap", options={"seconds": 0.1}).ms))
                 theirs.append(
                     1e3 * seconds(step, size) if size.device == "cpu" else do_bench(step, return_mode="median")

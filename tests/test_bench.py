@@ -163,6 +163,23 @@ def test_the_device_idles_for_as_long_as_the_host_needs_to_queue_a_call(host_ms,
     assert torch.cuda._sleep.call_args.args == (pytest.approx(idle_ms * 2e6),)
 
 
+@pytest.mark.parametrize(
+    ("step_ms", "begun", "idle_ms"), [(6, False, [0.5]), (6, True, [0.5] * 3), (0.2, False, [0.5, 0.3, 0.3])]
+)
+def test_a_queued_step_stands_in_for_idling(monkeypatch, step_ms, begun, idle_ms):
+    torch = Mock()
+    torch.cuda.Event.return_value = Mock(elapsed_time=lambda end: step_ms, query=lambda: begun)
+    monkeypatch.setattr(clocks, "torch", torch)
+    monkeypatch.setattr(clocks, "time", Mock(perf_counter=lambda: 0.0))
+    clock = clocks.DeviceClock()
+    for _ in range(2):
+        torch.cuda._sleep.reset_mock()
+        for _ in range(3):
+            clock.time(Mock(), Mock())
+        assert clock.read() == [step_ms] * 3
+    assert [call.args[0] / 2e6 for call in torch.cuda._sleep.call_args_list] == pytest.approx(idle_ms)
+
+
 def test_a_run_resumes_until_its_kernel_changes(measured, tmp_path):
     file, shapes, said = shutil.copy(CHEATS, tmp_path / "mine.py"), [shape(8), shape(16), shape(24)], []
 

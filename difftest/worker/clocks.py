@@ -13,7 +13,7 @@ Step = Callable[[], object]
 _L2_BYTES = 2**30 if torch.version.hip else 2**28  # several times the last level of cache
 _CYCLES_PER_SECOND = 2e9
 _HEAD_START_SECONDS = (0.0005, 0.004)
-"""The least and the most that the device idles while the host queues a call, so that its launch is not timed."""
+"""The least and the most that the device is held up while the host queues a call, so that its launch is not timed."""
 _HEAD_START_MARGIN = 1.5
 
 
@@ -43,13 +43,19 @@ class DeviceClock:
         self._events: list[tuple[torch.cuda.Event, torch.cuda.Event]] = []
         self._queueing = deque([0.0], maxlen=3)
         """The seconds that the host took over each of the last calls."""
+        self._shortest = 0.0
+        """The seconds of the shortest step in the last reading."""
 
     def time(self, before: Step, step: Step) -> None:
         """`before` runs late, so that work which starts early on another stream does not see what it did."""
         start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
         (least, most), began = _HEAD_START_SECONDS, time.perf_counter()
         head_start = min(max(_HEAD_START_MARGIN * statistics.median_low(self._queueing), least), most)
-        torch.cuda._sleep(round(head_start * _CYCLES_PER_SECOND))
+        # A step that is still to begin gives a head start too. Idling more would spare a GPU its power limit.
+        if self._events and not self._events[-1][0].query():
+            head_start -= self._shortest
+        if head_start > 0:
+            torch.cuda._sleep(round(head_start * _CYCLES_PER_SECOND))
         before()
         self._cache.zero_()
         start.record()
@@ -61,7 +67,9 @@ class DeviceClock:
     def read(self) -> list[float]:
         torch.cuda.synchronize()
         events, self._events = self._events, []
-        return [start.elapsed_time(end) for start, end in events]
+        ms = [start.elapsed_time(end) for start, end in events]
+        self._shortest = min(ms, default=0.0) / 1e3
+        return ms
 
 
 def clock_for(device: str) -> WallClock | DeviceClock:
