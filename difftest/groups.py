@@ -11,7 +11,6 @@ from .strategies.domain import Domain
 from .strategies.space import Space
 
 _COMBINATION_WEIGHT = 6
-_HEAD_START = 0.3
 _DEAREST_GOAL = {False: 12, True: 200}
 """Without and with --large: how many times the usual cost a case may have, where nothing cheaper covers its goal."""
 _SIZES_FIRST = ("backward", "seqlen_k", "seqlen_q", "seqlen", "lengths", "queries", "key tiles")
@@ -68,7 +67,7 @@ class Groups:
             pairs, overdue = self._pairs[one], self._overdue[one]
             for other in chosen.values():
                 pairs[other] = count = pairs[other] + 1
-                overdue[other] = other.weight / (count + _HEAD_START)
+                overdue[other] = _overdue(other.weight, count)
         self._counts.update(
             frozenset(map(chosen.__getitem__, names)) for names in self._crossed if {*names} <= {*chosen}
         )
@@ -88,4 +87,4 @@ class Groups:
 
 
 def _overdue(weight: float, count: int) -> float:
-    return weight / (count + _HEAD_START)
+    return weight / (count + 0.3)

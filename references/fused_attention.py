@@ -136,7 +136,7 @@ def computed(
         del batch  # before the next takes its memory
     joined = {name: torch.cat([p[name] for p in parts], 1) if parts[1:] else x for name, x in parts[0].items()}
     joined["lse"] = joined["lse"].mT
-    expected = {name: Expected(value, bound) for name, both in joined.items() for value, bound in [both.unbind()]}
+    expected = {name: Expected(both[0], both[1]) for name, both in joined.items()}
     if not options.independent:
         return expected
     lse_error = torch.stack(lse_errors).max() if parts[1:] else lse_errors[0]

@@ -23,6 +23,7 @@ from ..strategies.layouts import bits
 from ..strategies.tensors import values
 from ..verdict import Problem, Verdict, failed
 from .call import BrokenContract, Call, companions
+from .clocks import idle
 from .fresh import FreshMemory
 from .phases import Phases
 from .timing import NotCapturable
@@ -38,8 +39,6 @@ _NO_MEMORY = re.compile(
 _Outcome = tuple[Call, list[dict[str, Tensor]], list[Problem]]
 """The call, each copy of its results, and any problem seen on the way."""
 _LEAST_DELAY, _LONGEST_DELAY = 0.00025, 0.01
-_CYCLES_A_SECOND = 2e9
-"""Of a GPU. A delay that proves too short is tried again."""
 _OURS = str(Path(__file__).parent)
 
 
@@ -128,7 +127,7 @@ class Caller:
         late = [name for name in own if call.values[name].is_floating_point()]
         call.withhold(late)
         torch.cuda.synchronize()
-        torch.cuda._sleep(int(seconds * _CYCLES_A_SECOND))
+        idle(seconds)
         released = torch.cuda.current_stream().record_event()
         call.restore(late)
         with self._guarded(call, forward=not backward):

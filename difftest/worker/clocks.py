@@ -55,7 +55,7 @@ class DeviceClock:
         if self._events and not self._events[-1][0].query():
             head_start -= self._shortest
         if head_start > 0:
-            torch.cuda._sleep(round(head_start * _CYCLES_PER_SECOND))
+            idle(head_start)
         before()
         self._cache.zero_()
         start.record()
@@ -70,6 +70,11 @@ class DeviceClock:
         ms = [start.elapsed_time(end) for start, end in events]
         self._shortest = min(ms, default=0.0) / 1e3
         return ms
+
+
+def idle(seconds: float) -> None:
+    """Holds up the current GPU stream, but not the host. The time is rough, since it is counted in cycles."""
+    torch.cuda._sleep(round(seconds * _CYCLES_PER_SECOND))
 
 
 def clock_for(device: str) -> WallClock | DeviceClock:
