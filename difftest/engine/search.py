@@ -42,7 +42,7 @@ _COSTLY_SECONDS = 1.0
 _INTERPRETER_SLOWDOWN = 8
 _SLOW_COMPILE_SECONDS = 10
 _EXTRA_LANE_BUDGET = 0.5
-_CROWD = 8
+_CROWD = 6
 """So many lanes keep a GPU busy, so by default each of them gets an extra lane's budget."""
 _FEW_CASES = 350
 """By default, a lane with an extra lane's budget goes on to a whole one while its backend has fewer."""

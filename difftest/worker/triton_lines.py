@@ -7,6 +7,7 @@ operation, such as `a = b`, and after a cache hit they name whichever copy of th
 import ast
 import hashlib
 import json
+import os
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
@@ -34,19 +35,23 @@ class Launch:
         import_module("triton").compile(self.source, target=self.target, options=self.options)
 
     def lines(self) -> Lines:
-        """From Triton's cache if they are there and no file has changed, or else from its front end."""
-        source = self.source
+        """From Triton's cache if they are there and no file has changed, or else from its front end.
+
+        Files are cached by their paths from the kernel's own, so that every checkout of it shares them.
+        """
+        source, own = self.source, str(self.source.fn.fn.__code__.co_filename)
         constants = {path: getattr(value, "cache_key", value) for path, value in source.constants.items()}
-        facts = import_module("triton").__version__, self.target, _file_of(source.fn), source.fn.cache_key
+        facts = import_module("triton").__version__, self.target, _digest(own), source.fn.cache_key
         key = hashlib.sha256(repr((facts, source.signature, constants)).encode()).hexdigest()
         folder = import_module("triton.runtime.cache").get_cache_manager(key)
         if path := folder.get_file(_CACHED):
-            saved = json.loads(Path(path).read_bytes())
+            entries = json.loads(Path(path).read_bytes())
+            saved = {os.path.normpath(os.path.join(own, file)): entry for file, entry in entries.items()}
             if all(_digest(file) == seen for file, (seen, _) in saved.items()):
                 return {file: frozenset(numbers) for file, (_, numbers) in saved.items()}
         lines = self._front_end()
-        text = json.dumps({file: [_digest(file), sorted(numbers)] for file, numbers in lines.items()})
-        folder.put(text, _CACHED, binary=False)
+        entries = {os.path.relpath(file, own): [_digest(file), sorted(numbers)] for file, numbers in lines.items()}
+        folder.put(json.dumps(entries), _CACHED, binary=False)
         return lines
 
     def _front_end(self) -> Lines:
@@ -131,10 +136,6 @@ def _visits() -> Iterator[set[tuple[str, int]]]:
 
     with patch.multiple(kind, visit=noting_visit, visit_then_else_blocks=noting_both_arms):
         yield visited
-
-
-def _file_of(function: Any) -> str:
-    return str(function.fn.__code__.co_filename)
 
 
 @cache

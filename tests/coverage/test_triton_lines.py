@@ -52,6 +52,7 @@ def test_each_compiled_statement_is_found_in_its_own_file_whoever_filled_the_cac
     found = [{file: words(numbers) for file, numbers in json.loads(line).items()} for line in run.stdout.splitlines()]
     assert found == [{file: ALWAYS | more} for file in files for more in ({"early"}, {"late", "alias"})]
     assert len(list(tmp_path.glob("cache/*/marks.json"))) == 1
+    assert len(list(tmp_path.glob("cache/*/difftest-lines.json"))) == 2
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
