@@ -15,6 +15,8 @@ _SUMS = frozenset(
 _EXPONENTIALS = frozenset({"exp", "exp2"})
 _SUMMING_NODES = ("Mm", "Bmm", "Addmm", "Baddbmm", "Mv", "Dot", "Sum", "Mean")
 _STEPS_IN_A_TILE = 16
+_COARSE = 0.5
+"""Past this error in a score, that of its weight is far from linear."""
 
 
 class Trace:
@@ -59,10 +61,11 @@ class Perturbation:
 
     In an even run every element has an error of its own. In an odd one equal numbers have equal errors, which add up.
     A `looped` reference takes a token at a time, where a kernel rounds its decays and its state once in a tile.
+    A softmax's weights are also rounded to multiples of `step`, the spacing of subnormal numbers.
     """
 
-    def __init__(self, unit: float, run: int, looped: bool, device: torch.device, exact: Trace) -> None:
-        self._scores = iter(exact.scores)
+    def __init__(self, unit: float, step: float, run: int, looped: bool, device: torch.device, exact: Trace) -> None:
+        self._scores, self._step, self._is_first = iter(exact.scores), step, run == 0
         self._unit, self._alike = unit, run % 2 == 1
         self._decay_unit = unit / _STEPS_IN_A_TILE**0.5 if looped else unit
         self._generator = torch.Generator(device).manual_seed(run)
@@ -71,7 +74,9 @@ class Perturbation:
     def __call__(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Any:
         name = function.__name__
         if name == "softmax" and args:
-            return self._softmax(self.moved(args[0]), kwargs.get("dim", args[1] if len(args) > 1 else -1))
+            axis = kwargs.get("dim", args[1] if len(args) > 1 else -1)
+            weights = self._softmax(self._upset(self.moved(args[0]), axis), axis)
+            return weights + ((weights / self._step).round() * self._step - weights).detach()
         result = function(*args, **kwargs)
         if name in _SUMS and result.is_floating_point():
             return self.moved(result)
@@ -85,6 +90,13 @@ class Perturbation:
             hashed = (x.detach().view(torch.int64) * self._multiplier).double()
             return self._with_moved_gradient(x * hashed.mul_(unit * 2.0**-63).add_(1.0), unit)
         return self._with_moved_gradient(x * self._factors(x, unit), unit)
+
+    def _upset(self, scores: Tensor, axis: int) -> Tensor:
+        """Coarse scores can change which is largest, in too few rows for chance to find. The first run tries in all."""
+        if not self._is_first or not scores.numel():
+            return scores
+        errors = 2 * self._unit * scores.detach().abs().nan_to_num(0.0, 0.0, 0.0)
+        return scores + errors * (errors > _COARSE) * torch.where(scores == scores.amax(axis, keepdim=True), -1, 1)
 
     def _softmax(self, scores: Tensor, axis: int) -> Tensor:
         """A backward kernel rounds the scores anew, and keeps the old normaliser, so its weights do not add up to 1."""

@@ -222,3 +222,28 @@ def test_rounded_logits_of_some_hundreds_may_move_a_row_from_key_to_key(monkeypa
     numerics = far_keys.__difftest_operator__.numerics
     expected = numerics.reference(numerics.standardised({"q": q, "k": k, "v": v}), ["operands"], None)["out"]
     assert expected.share(out)[0] < 0.5
+
+
+@pytest.mark.parametrize(
+    ("dtype", "gain", "sink", "keys"), [("bfloat16", 60, -torch.inf, 128), ("float16", 0.01, 16.2, 600)]
+)
+def test_coarse_logits_and_subnormal_weights_are_allowed_for(monkeypatch, dtype, gain, sink, keys):
+    monkeypatch.setitem(OPERATORS, "sunk", None)
+
+    def weights(q, k, stored=lambda x: x):
+        scores = stored(stored(q @ k.T) * gain)
+        return stored(torch.nn.functional.pad(scores, (0, 1), value=sink).softmax(-1)[:, :-1])
+
+    @difftest.operator(
+        sizes={"Sq": range(1, 9000), "Sk": range(1, 900), "D": [40]},
+        inputs={"q": "Sq D", "k": "Sk D", "v": "Sk D"},
+        outputs={"out": "Sq D"},
+    )
+    def sunk(q, k, v):
+        return weights(q, k) @ (v + 8 * (sink > 0))
+
+    q, k, v = inputs(case_of(sunk, dtype=dtype, Sq=4000 if sink < 0 else 50, Sk=keys)).values()
+    out = weights(q.float(), k.float(), lambda x: x.to(q.dtype).float()) @ (v.float() + 8 * (sink > 0))
+    numerics = sunk.__difftest_operator__.numerics
+    expected = numerics.reference(numerics.standardised({"q": q, "k": k, "v": v}), ["operands"], None)["out"]
+    assert expected.share(out)[0] < 0.7

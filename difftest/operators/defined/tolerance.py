@@ -128,8 +128,9 @@ class Tolerance:
 
     def _measured(self, rounds: bool, runs: int) -> _Errors:
         errors, device = self._errors[rounds], next(iter(self.exact.values())).device
+        step = 2 * underflow(self._dtype if rounds else torch.float32)
         for run in range(errors.runs, runs):
-            perturbation = Perturbation(self._unit(rounds), run, self._looped, device, self.trace)
+            perturbation = Perturbation(self._unit(rounds), step, run, self._looped, device, self.trace)
             results, _ = self._run(perturbation)
             for name, exact in self._sizable.items():
                 error = (
