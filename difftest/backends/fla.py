@@ -150,7 +150,8 @@ def _chunked(
 ) -> Kernel:
     groups = [] if "GVA" in (kernel.__doc__ or "") else ["heads==v_heads"]
     where = ["head_dim<=256", *groups, *where]
-    return _declared(op, kernel, vary, (*_SHAPE, *specializes), where=where)
+    more = {"max_compiles": 16} if op.startswith("kda") else {}  # `chunk_kda` chooses among a dozen kernels
+    return _declared(op, kernel, vary, (*_SHAPE, "batch if varlen=false", *specializes), where=where, **more)
 
 
 def _declared(

@@ -16,7 +16,7 @@ from ..strategies.constraints import Constraint, equals, matches, parse
 from ..strategies.domain import Domain, domain
 from ..strategies.space import Space
 from ..strategies.varied import Vary, varied
-from .declare import Declaration, compile_settings
+from .declare import CompileSettings, Declaration, compile_settings
 from .errors import DomainError, NothingToCheck, UsageError
 from .settings import Settings
 
@@ -83,7 +83,7 @@ class Backend:
     def skipped_guards(self, settings: Settings) -> tuple[str, ...]:
         return tuple(dict.fromkeys(self.declared.skip_guards + settings.skip_guards + self.lacking_guards))
 
-    def compile_settings(self, settings: Settings) -> tuple[tuple[str, ...], tuple[Constraint, ...]]:
+    def compile_settings(self, settings: Settings) -> CompileSettings:
         return compile_settings(self.space, self.declared.specializes + settings.specializes)
 
     def max_compiles(self, settings: Settings) -> int:
@@ -92,14 +92,18 @@ class Backend:
     def variant(self, case: Case, settings: Settings) -> tuple[object, ...]:
         """Cases of one variant share their compiled code. Empty for a backend that does not specialize."""
         fields, conditions = self.compile_settings(settings)
-        return (*(case[name] for name in fields), *(matches(self.space, [limit], case) for limit in conditions))
+        values = (None if when and not matches(self.space, when, case) else case[name] for name, when in fields.items())
+        return (*values, *(matches(self.space, [limit], case) for limit in conditions))
 
     def variant_limits(self, case: Case, settings: Settings) -> list[Constraint]:
         """The limits that keep other cases in this case's variant."""
         fields, conditions = self.compile_settings(settings)
         values = {name: max(case[name]) if name in self.space.lengths else case[name] for name in fields}
         sides = [limit if matches(self.space, [limit], case) else limit.negated() for limit in conditions]
-        return [*(equals(name, value) for name, value in values.items()), *sides]
+        return [
+            *(dataclasses.replace(equals(name, value), when=fields[name]) for name, value in values.items()),
+            *sides,
+        ]
 
     def takes(self, within: Domain, settings: Settings, case: Case, like: Case) -> bool:
         """Whether `case` is in the domain, and runs on the code that was compiled for `like`."""

@@ -15,6 +15,9 @@ from ..strategies.varied import Vary, checked, varied
 from .errors import DomainError, UsageError, unknown
 
 F = TypeVar("F", bound=Callable[..., Any])
+CompileSettings = tuple[dict[str, tuple[Constraint, ...]], tuple[Constraint, ...]]
+"""`specializes`: the fields of which each value compiles anew, each with its `if`; and the conditions of which each
+side does."""
 
 ATTRIBUTE = "__difftest__"
 
@@ -132,20 +135,23 @@ def dtype_names(dtypes: Any) -> tuple[str, ...]:
     return among("dtype", tuple(dict.fromkeys(SPELLINGS.get(word, word) for word in words)), (*DTYPE.listed, FP8))
 
 
-def compile_settings(space: Space, specializes: Iterable[str]) -> tuple[tuple[str, ...], tuple[Constraint, ...]]:
-    """`specializes`, as the fields of which each value compiles anew, and the conditions of which each side does."""
-    fields: list[str] = []
+def compile_settings(space: Space, specializes: Iterable[str]) -> CompileSettings:
+    fields: dict[str, tuple[Constraint, ...]] = {}
     conditions: list[Constraint] = []
     for text in specializes:
-        by_keyword = [each.name for each in space.field_list if each.option == text]
-        if text == "contiguous":
-            fields += space.layouts
-        elif by_keyword or text in space.fields:
-            fields += by_keyword or [text]
-        elif text in space.derived:
-            fields += space.derived[text].reads
-        elif isinstance(text, str) and not text.isidentifier():
-            conditions += parse(space, [text])
-        else:
-            raise DomainError("in specializes: " + unknown(f"{space.op} field", text, space.fields))
-    return tuple(dict.fromkeys(fields)), tuple(conditions)
+        name, _, condition = text.partition(" if ")
+        when = parse(space, condition.split(" if ")) if condition and name.isidentifier() else ()
+        names = [each.name for each in space.field_list if each.option == name]
+        if not name.isidentifier():
+            when, names = parse(space, [text]), []
+        elif name == "contiguous":
+            names = [*space.layouts]
+        elif name in space.fields:
+            names = names or [name]
+        elif name in space.derived and not names:
+            names = [*space.derived[name].reads]
+        elif not names:
+            raise DomainError("in specializes: " + unknown(f"{space.op} field", name, space.fields))
+        fields |= {each: when if fields.get(each, when) == when else () for each in names}
+        conditions += when
+    return fields, tuple(conditions)

@@ -1,8 +1,10 @@
 """Draws the cases that a guide surveys, each as an example of its variant."""
 
 import random
+from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
+from itertools import product
 
 from ..core.backend import Backend
 from ..core.settings import Settings
@@ -13,8 +15,14 @@ from .groups import Groups
 from .pairs import Class
 from .sampling import draw
 
-_KEPT = 0.75
+_KEPT = 0.85
 """The chance that a field of a neighbour's variant comes from a parent."""
+_DRAWS = 3
+"""Of a neighbour, to keep the one whose sizes tell most."""
+_TELLING_WEIGHT = 4
+"""Against a class."""
+_LONG = 257
+"""A length of several chunks or tiles."""
 
 
 class Candidates:
@@ -30,6 +38,8 @@ class Candidates:
         """`factors` are those that choose a variant."""
         self._backend, self._settings, self._domain, self._can_pass = backend, settings, domain, can_pass
         self._classes = [each for name, classes in factors.items() if name != "backward" for each in classes]
+        self._rivals = {name: len(classes) for name, classes in factors.items()}
+        self._tried: Counter[tuple[Hashable, Class | None]] = Counter()
         self._picker = Groups(domain.space, factors, seed, settings.large)
         self._chance = random.Random(f"{seed}/candidates")
         cheap = replace(domain, work=domain.work / 4)
@@ -44,19 +54,47 @@ class Candidates:
     def domain_of(self, case: Case) -> Domain | None:
         return self._domain.narrowed(self._backend.variant_limits(case, self._settings))
 
-    def classes_of(self, case: Case) -> set[Hashable]:
-        return {each for each in self._classes if matches(self._domain.space, each.limits, case)}
+    def traits_of(self, case: Case) -> set[Hashable]:
+        """Each line is best tried with all of them: its variant's classes, and the ways in which its sizes can tell."""
+        classes = (each for each in self._classes if self._has(case, each))
+        return {*classes, *product(self._telling(case), range(_TELLING_WEIGHT))}
+
+    def _telling(self, case: Case) -> list[Hashable]:
+        """A wrong index can hide in a size of 1 or in two equal sizes, and a lost mask in a power of two."""
+        space, variant = self._domain.space, self.domain_of(case) or self._domain
+        sizes = {name: variant.pools[name] for name in space.sizes if space.fields[name].whole}
+        longest = {name: min(_LONG, max(sizes.pop(name))) for name in space.lengths}
+        return [
+            *((name, "past 1") for name, pool in sizes.items() if max(pool) > 1),
+            *((name, "odd") for name in space.hints.compiled if any(size & (size - 1) for size in sizes.get(name, ()))),
+            *(names for names in space.together if len({size for name in names for size in sizes.get(name, ())}) > 1),
+            *["long"] * (variant.least_work(backward=True, **longest) <= variant.work),
+        ]
 
     def fresh(self) -> Case | None:
         """Of the variant that pairs of classes need most."""
         return self._drawn(self._picker.group(self._within))
 
-    def near(self, parents: Sequence[Case]) -> Case | None:
-        """Most of its variant's fields come from any of the parents, so it is likely to have what they all share."""
-        around = self._within
+    def near(self, parents: Sequence[Case], shared: Hashable) -> Case | None:
+        """It has a class that no parent has. Its other fields mostly come from them, to keep what they have `shared`.
+
+        Flags come first, since they choose most branches.
+        """
+        classes = self._chance.sample(self._classes, len(self._classes))
+        lacking = (each for each in classes if not any(self._has(parent, each) for parent in parents))
+        new = min(lacking, key=lambda each: (self._tried[shared, each], self._rivals[each.factor]), default=None)
+        self._tried[shared, new] += 1
+        start = (new and self._within.narrowed(new.limits)) or self._within
+        drawn = filter(None, (self._neighbour(parents, start) for _ in range(_DRAWS)))
+        return max(drawn, key=lambda case: len(self._telling(case)), default=None)
+
+    def _has(self, case: Case, each: Class) -> bool:
+        return matches(self._domain.space, each.limits, case)
+
+    def _neighbour(self, parents: Sequence[Case], around: Domain) -> Case | None:
         for limits in zip(*(self._backend.variant_limits(each, self._settings) for each in parents), strict=True):
             if self._chance.random() < _KEPT:
-                around = around.narrowed([self._chance.choice(limits)]) or around
+                around = around.narrowed([self._chance.choice([*dict.fromkeys(limits)])]) or around
         return self._drawn(self._picker.group(around))
 
     def like(self, case: Case) -> Case:

@@ -1,5 +1,7 @@
 """The choice of variants, with dry runs made up from each case's fields."""
 
+from dataclasses import replace
+
 import pytest
 
 from difftest.core.backend import Backend
@@ -61,3 +63,30 @@ def test_a_kernel_that_dry_runs_do_not_suit_gets_one_and_then_the_usual_plan(ver
     settings = Settings(max_compiles=4)
     assert len(asked) == 1 and note.rpartition(": ")[2] == said
     assert plan.compiled == Plan(BACKEND, BACKEND.domain(settings), settings, 0, []).compiled
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_branch_of_a_rare_kernel_is_reached_and_with_sizes_that_expose_a_wrong_index(seed):
+    def survey(case):
+        rare = case.head_dim <= 64 and case.dtype == "float16" and case.initial_state
+        branches = [1000 + case.varlen + 2 * case.output_final_state]
+        return Verdict("unchecked", lines={"k.py": frozenset([0, *range(1, 200), *branches] if rare else [0])})
+
+    declared = Declaration(op="kda", specializes=(*DECLARED.specializes, "heads", "v_heads"))
+    backend, settings = replace(BACKEND, declared=declared), Settings(max_compiles=8)
+    guide = Guide(lambda cases: [*map(survey, cases)], lambda _: frozenset())
+    plan = Plan(backend, backend.domain(settings), settings, seed, [], guide=guide)
+    rare = [case for case in map(plan.case, range(len(plan.variants))) if 1 in survey(case).lines["k.py"]]
+    assert len({(case.varlen, case.output_final_state) for case in rare}) == 4
+    assert any(1 < case.heads < case.v_heads for case in rare) and any(
+        case.head_dim not in (16, 32, 64) for case in rare
+    )
+
+
+def test_a_field_that_recompiles_under_a_condition_is_fixed_only_there():
+    backend = replace(BACKEND, declared=Declaration(op="kda", specializes=("dtype", "batch if varlen=false")))
+    plan = Plan(backend, backend.domain(Settings()), Settings(), 0, [])
+    cases = [plan.case(index) for index in range(10 * len(plan.variants))]
+    assert {backend.variant(case, Settings()) for case in cases} == {*plan.compiled}
+    batches = {(each.pools["varlen"], len(each.pools["batch"]) > 1) for each in plan.variants}
+    assert batches == {((True,), True), ((False,), False)}
