@@ -12,7 +12,10 @@ from .declare import among
 from .errors import UsageError
 from .verdict import KINDS, SCRATCH, Problem
 
-_FATAL = ("crash", "hang", "exit")
+OUT_OF_BOUNDS = "out_of_bounds"
+"""A kind of entry, not of failure: whether such an access faults or gives wrong values depends on what lies there."""
+
+_FATAL = ("crash", "hang", "exit", OUT_OF_BOUNDS)
 _WORST_IS_NOT_FINITE = re.compile(r"\] = -?(nan|inf), expected")
 
 
@@ -37,7 +40,7 @@ class Known:
     def check(self) -> None:
         from packaging.specifiers import InvalidSpecifier, SpecifierSet  # not at the top: a worker may have only torch
 
-        among("kind of failure", (self.kind,), KINDS)
+        among("kind of failure", (self.kind,), (*KINDS, OUT_OF_BOUNDS))
         among("device", (self.device or "cpu",), ("cpu", "cuda", "nvidia", "rocm"))
         try:
             SpecifierSet(self.versions)
@@ -94,9 +97,11 @@ class Known:
         return not any(domain.narrowed([limit.negated()]) for limit in parse(domain.space, self.where))
 
     def explains(self, case: Case, problem: Problem) -> bool:
-        kinds = (self.kind, "mismatch") if self.kind == "nan_padding" and case.poison == "nan" else (self.kind,)
+        if self.kind == OUT_OF_BOUNDS and problem.kind == "crash":
+            return self.covers(case)
+        as_mismatch = self.kind == OUT_OF_BOUNDS or (self.kind == "nan_padding" and case.poison == "nan")
         return (
-            (problem.kind in kinds or self._writes_anywhere)
+            (problem.kind == self.kind or (as_mismatch and problem.kind == "mismatch") or self._writes_anywhere)
             and (not self.outputs or problem.tensor in self.outputs)
             and (problem.nonfinite or not (self.nonfinite is True or problem.tensor in (self.nonfinite or ())))
             and not (problem.tensor in self.finite and _WORST_IS_NOT_FINITE.search(problem.message))

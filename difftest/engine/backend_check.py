@@ -20,7 +20,6 @@ from ..report.reach import untried
 from ..report.text import counted
 from ..strategies.captured import Captured
 from ..strategies.case import Case
-from ..strategies.constraints import parse
 from ..worker.client import Worker
 from . import trials
 from .asked import asked_of
@@ -38,8 +37,8 @@ Progress = Callable[[Result, str, float], None]
 """Told a backend's result so far, what is being done, and how much of that is done."""
 
 _MOST_SAVED = 20
-_QUICK_SECONDS = 60
-"""A search that took longer is bound by compiling, so it tries no further configurations unasked."""
+_QUICK_SECONDS = 30
+"""A search that took longer tries no further configurations unasked: with their compiles it would pass a minute."""
 _TRIES_PER_ASKED = 8
 
 
@@ -74,9 +73,7 @@ class Check:
         result.environment, result.notes = backend.environment, list(backend.warnings)
         result.vary = {name: list(values) for name, values in backend.vary.items()}
         domain = backend.domain(self.settings)
-        self.tally = self.tally_kind(
-            result, [each for each in self.worker.known if domain.narrowed(parse(backend.space, each.where))]
-        )
+        self.tally = self.tally_kind(result, self.worker.known)
         self.excuses = Excuses(self.worker.target, backend, self.settings, self.worker.stop)
         self.tally.stands = self.worker.stands = self._stands
         self.tally.asked = asked_of(backend, self.settings)
@@ -220,7 +217,7 @@ class Check:
 
     def _replay_known(self) -> None:
         """Runs the saved cases that fit this run. `Excuses` runs any other when its entry is first needed."""
-        entries = list(zip(self.tally.known, self.result.known_failures, strict=True))
+        entries = self.tally.outcomes.items()
         for path in dict.fromkeys(known.case for known, _ in entries if known.case):
             saved = casefile.load(Path(path))
             cases = self._cases_of(saved)
@@ -234,7 +231,7 @@ class Check:
 
     def _stands(self, known: Known) -> bool:
         stands = self.excuses.stands(known)
-        for each, outcome in zip(self.tally.known, self.result.known_failures, strict=True):
+        for each, outcome in self.tally.outcomes.items():
             outcome.still_fails = self.excuses.still_fails.get(each, outcome.still_fails)
         return stands
 

@@ -3,12 +3,10 @@
 import threading
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from dataclasses import replace
 from queue import SimpleQueue
 from typing import Self
 
-from ..core.errors import Unavailable, UsageError
 from ..core.verdict import Verdict
 from ..strategies.case import Case
 from ..worker.client import Worker
@@ -48,7 +46,7 @@ class Scouts:
         """After a verdict of `unverified`, the remaining cases get that one and are not run."""
         if not self._started:
             self._started = True
-            list(self._pool.map(_start, self._workers))
+            list(self._pool.map(Worker.warm_up, self._workers))
         unsuited: list[Verdict] = []
 
         def one(case: Case) -> Verdict:
@@ -80,8 +78,3 @@ class Scouts:
     def _close(self) -> None:
         for each in self._workers:
             each.close()
-
-
-def _start(worker: Worker) -> None:
-    with suppress(Unavailable, UsageError):  # its first case then says so
-        worker.start()

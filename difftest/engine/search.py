@@ -44,8 +44,8 @@ _SLOW_COMPILE_SECONDS = 10
 _EXTRA_LANE_BUDGET = 0.5
 _CROWD = 6
 """So many lanes keep a GPU busy, so by default each of them gets an extra lane's budget."""
-_FEW_CASES = 350
-"""By default, a lane with an extra lane's budget goes on to a whole one while its backend has fewer."""
+_FEW_CASES, _SHORT_BUDGET = 350, 2
+"""By default on a GPU, every lane goes on to so many whole budgets while its backend has fewer cases."""
 _LARGE_BUDGET = {"cpu": 1 / 8, "cuda": 1 / 3}
 """The share of the budget that large cases get on top, if the small ones leave them less."""
 
@@ -164,6 +164,10 @@ class Search:
         count = len(variants) if plan.compiled else lanes
         with ThreadPoolExecutor(max(count, 1)) as pool:
             list(pool.map(lane, range(count)))
+        if count > 1:  # the other lanes' workers may have held the memory that these need
+            with slots:
+                far = self.tally.result.far
+                self._large_lane(self.worker, [x for x in large if x.shape.fill and x.shape.label not in far], 0)
         self._shapes = self._shapes if self.tally.suspects else []  # a gate searches again if those are old
         self._given = list(self.ran)
 
@@ -175,10 +179,9 @@ class Search:
 
     def _plan(self, seed: int, guide: Guide | None) -> Plan:
         """Saved cases differ between machines, so they shape the plan only if the cap on compiles forces it."""
-        known = [casefile.load(Path(each.case)).cases()[-1] for each in self.tally.known if each.case]
+        known = [casefile.load(Path(each.case)).cases()[-1] for each in self.tally.outcomes if each.case]
         spent = self._given + [case for case in map(self.backend.with_options, known) if case in self.ran]
-        outcomes = zip(self.tally.known, self.tally.result.known_failures, strict=True)
-        unmended = [each for each, outcome in outcomes if outcome.still_fails]
+        unmended = [each for each, outcome in self.tally.outcomes.items() if outcome.still_fails]
         plan = Plan(self.backend, self.domain, self.settings, seed, spent, self._place, unmended, guide)
         compiled = {*plan.compiled, *(self.backend.variant(case, self.settings) for case in self.ran)}
         if len(compiled) <= self.backend.max_compiles(self.settings) or {*self.ran} <= {*spent}:
@@ -189,12 +192,13 @@ class Search:
     def _lane(self, worker: Worker, plan: Plan, drawn: Iterator[_Drawn], hottest: _Hottest, share: float) -> float:
         """Returns the seconds that it took of the budget."""
         budget = share * (self.budget or math.inf)
+        worker.warm_up()
         started, compiling = time.monotonic(), 0.0
         broken: dict[tuple[int, bool], float] = {}
         for turn, case in drawn:
             spent = (time.monotonic() - started - min(compiling, FREE_COMPILE_SECONDS)) / budget
             is_short = self._is_gpu_default and len(self.ran) < _FEW_CASES
-            if spent >= (1 / share if is_short else 1) or self.enough():
+            if spent >= (_SHORT_BUDGET / share if is_short else 1) or self.enough():
                 break
             self.progress(max(min(spent, 1), (len(self.ran) - self._uncounted) / (self.cases or math.inf)))
             variant = turn.variant

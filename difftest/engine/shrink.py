@@ -63,6 +63,8 @@ class Shrinker:
         """By symptom, cases that failed in a plainly different way while another was being shrunk."""
         self._hit_cap = False
         self._slowest = 0.0
+        self._unjudged = False
+        """Whether the last attempt gave no verdict, as for want of memory. That says nothing of a race or of state."""
 
     def out_of_time(self) -> bool:
         return time.monotonic() >= self.deadline
@@ -97,6 +99,8 @@ class Shrinker:
             finding.reproduced = True
             if kind == "mismatch" and not all(self._fails(finding, case, ()) for _ in range(3)):
                 finding.attempts = _FLAKY_ATTEMPTS
+            return
+        if self._unjudged:
             return
         repeats = replace(finding, attempts=2 if kind == "hang" else _FLAKY_ATTEMPTS)
         if self._fails(repeats, case, ()):
@@ -170,6 +174,9 @@ class Shrinker:
         for _ in range(finding.attempts):
             verdict = self.worker.run(case, job, finding.verdict.tuning, timeout)
             self.deadline += min(verdict.compile_seconds, self.settings.compile_limit) * (not hangs)
+            self._unjudged = verdict.status == "unverified"
+            if self._unjudged:
+                break
             if verdict.status == "passed":
                 self._slowest = max(self._slowest, verdict.seconds)
             if verdict.case and finding.verdict.case in (None, finding.case):

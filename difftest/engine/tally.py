@@ -43,7 +43,7 @@ class Suspect:
 
 class Tally:
     def __init__(self, result: Result, known: Sequence[Known]) -> None:
-        self.result, self.known = result, known
+        self.result = result
         self.stands: Callable[[Known], bool] = lambda _: True
         """Whether an entry may still excuse anything; see `Excuses`."""
         self.asked: list[Asked] = []
@@ -56,10 +56,11 @@ class Tally:
         self._pace = math.inf
         self._unguarded: dict[str, Counter[str]] = {}
         self._lock = threading.Lock()
-        result.known_failures = [
-            KnownOutcome(reason=each.reason, where=list(each.where), link=each.link, case_file=each.case)
+        self.outcomes = {
+            each: KnownOutcome(reason=each.reason, where=list(each.where), link=each.link, case_file=each.case)
             for each in known
-        ]
+        }
+        result.known_failures = list(self.outcomes.values())
 
     @property
     def pace(self) -> float:
@@ -72,14 +73,21 @@ class Tally:
         return replace(verdict, problems=[each for each in verdict.problems if not any(self._excusing(case, each))])
 
     def _excusing(self, case: Case, problem: Problem) -> Iterator[KnownOutcome]:
-        for each, outcome in zip(self.known, self.result.known_failures, strict=True):
+        for each, outcome in self.outcomes.items():
             if each.explains(case, problem) and self.stands(each):
                 yield outcome
 
     def steers_around(self, case: Case) -> bool:
-        """A known crash or hang would cost a restart and show nothing, so such a case is counted and not run."""
-        for each, outcome in zip(self.known, self.result.known_failures, strict=True):
-            if outcome.still_fails and each.is_fatal_for(case):
+        """A known crash or hang would cost a restart and show nothing, so such a case is counted and not run.
+
+        The saved case of one past 2^31 may find no memory. Its entry could then excuse nothing, so that is no reason to
+        run the case either.
+        """
+        for each, outcome in self.outcomes.items():
+            is_far = outcome.still_fails is None and space_of(case.op).is_far(case)
+            if (outcome.still_fails or is_far) and each.is_fatal_for(case):
+                if is_far and not self.stands(each) and outcome.still_fails is False:
+                    continue
                 with self._lock:
                     outcome.avoided += 1
                     self._note_asked(case, "known")
@@ -90,7 +98,7 @@ class Tally:
         started, result = time.monotonic(), self.result
         sent, case = case, verdict.case or case
         excusing = {id(each): each for problem in verdict.problems for each in self._excusing(case, problem)}
-        if verdict.problems and self.known:  # a saved case may have been compiled, which no budget should pay for
+        if verdict.problems and self.outcomes:  # a saved case may have been compiled, which no budget should pay for
             verdict.compile_seconds += time.monotonic() - started
         new = self.without_known(case, verdict)
         with self._lock:
@@ -142,6 +150,12 @@ class Tally:
     ) -> None:
         """In a `hurry`, pairs go uncounted: finding those that a short run missed takes seconds."""
         result, domain_is_backward = self.result, False not in domain.pools["backward"]
+        whole = backend.domain(settings)
+        result.known_failures = [
+            outcome
+            for each, outcome in self.outcomes.items()
+            if outcome.cases or outcome.avoided or whole.narrowed(parse(whole.space, each.where))
+        ]
         if backend.operator.main_gradient not in result.largest_share:
             domain = domain.narrowed([equals("backward", False)]) or domain
         coverage = Coverage(domain)

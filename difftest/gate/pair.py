@@ -81,6 +81,10 @@ class Pair(Worker):
         self._mirror()
         return self.backend
 
+    def warm_up(self) -> None:
+        with ThreadPoolExecutor(2) as pool:
+            list(pool.map(Worker.warm_up, (self.head, self.base)))
+
     def close(self) -> None:
         self.history = []
         self.base.close()

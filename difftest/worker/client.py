@@ -105,6 +105,12 @@ class Worker:
             among("field", each.stale, backend.space.fields)
         return self.backend
 
+    def warm_up(self) -> None:
+        """Starts a process if there is none. If that fails, the next case says so."""
+        with contextlib.suppress(Unavailable, UsageError):
+            if not self._process:
+                self.start()
+
     def run(
         self,
         case: Case,

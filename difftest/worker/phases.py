@@ -21,8 +21,9 @@ _LONGEST_GAP = 1.0
 _COMPILING = frozenset(
     {"compile", "_compile", "_do_compile", "compile_module_from_src", "_find_and_load", "build_and_load"}
     | {"compile_fx", "compile_fx_inner", "precompile", "_run_ninja_build", "run_ninja", "make_ir"}
+    | {"_one_compiles"}
 )
-"""Functions in which Triton, torch.compile, extension builders and imports spend their time."""
+"""Functions in which Triton, torch.compile, extension builders and imports spend their time, or wait for another's."""
 _TUNING = frozenset({"_bench", "benchmark_all_configs"})
 
 

@@ -46,6 +46,13 @@ _SHORT = _FILLED | {"seqlen": 129, "backward": True}
 
 FAR = (
     Shape(_FILLED | {"seqlen": 2113}, ("dtype",), needs=("seqlen",), fill=1.02, label="dense tensors"),
+    Shape(
+        {"varlen": True} | _FILLED | {"seqlen": 2113},
+        ("dtype",),
+        needs=("varlen", "seqlen"),
+        fill=1.02,
+        label="packed tensors",
+    ),
     Shape(_SHORT, ("dtype",), needs=("seqlen", "head_dim", "backward"), fill=0.35, label="states of chunks"),
     *far_layouts(
         _heads(4, 4, 128) | {"seqlen": 77, "batch": 3, "gates": "slow"},

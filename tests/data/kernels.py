@@ -61,6 +61,10 @@ def drops_last_key(q, k, v, causal=False, scale=None):
     return plain(q, k, v, causal, scale)
 
 
+def wrong_on_long_rows(q, k, v):
+    return plain(q, k, v) * (1 + (k.shape[1] > 4096))
+
+
 def drops_key_9999(q, k, v):
     kept = torch.arange(k.shape[1]) != 9999
     return plain(q, k[:, kept], v[:, kept]).detach()

@@ -10,8 +10,10 @@ from difftest.compare.judge import mismatch
 from difftest.core import casefile
 from difftest.core.backend import fitted
 from difftest.core.known import Known
+from difftest.core.record import Result
 from difftest.core.settings import Settings
 from difftest.core.verdict import Problem
+from difftest.engine.tally import Tally
 from difftest.operators import SHIPPED, space_of
 from difftest.operators.record import Axis
 from difftest.operators.tensors import checksum, values
@@ -37,6 +39,36 @@ def test_the_search_goes_on_around_a_known_failure(checked, kernel, tmp_path):
     assert result.status == "passed" and result.known > 1 and result.known_failures[0].still_fails
     [other] = checked("two_bugs", known=tile_fault(kernel("two_bugs"), tmp_path)).failures
     assert other.case["scale"] != "default"
+
+
+def test_a_known_failure_that_only_large_cases_meet_excuses_them(checked, kernel):
+    given = {"cases": 112, "where": ("backward=false", "heads<=2", "head_dim=16"), "shrink_budget": 0}
+    where = {"listed": "seqlen_k>4096", "out of reach": "scale=0"}
+    known = tuple(Known(kernel("wrong_on_long_rows"), reason, (text,)) for reason, text in where.items())
+    result = checked("wrong_on_long_rows", known=known, **given)
+    assert result.status == "passed" and result.known
+    assert [each.reason for each in result.known_failures] == ["listed"]
+
+
+def test_an_access_out_of_bounds_explains_a_crash_or_wrong_values_in_what_it_names():
+    known = BUILT_IN["cudnn-far-gradient"]
+    [case] = casefile.load(Path(known.case)).cases()
+    problems = [("crash", ""), ("mismatch", "dq"), ("mismatch", "out"), ("input_changed", "q"), ("hang", "")]
+    assert [known.explains(case, Problem(kind, "", name)) for kind, name in problems] == [True] * 2 + [False] * 3
+    assert not known.explains(case.replace(layout_do="padded"), Problem("crash", ""))
+
+
+@pytest.mark.parametrize(("still_fails", "avoided"), [(True, True), (None, True), (False, False)])
+def test_a_known_crash_past_2_31_is_run_only_if_its_saved_case_was_seen_to_pass(still_fails, avoided):
+    known = BUILT_IN["varlen-backward-past-2-31"]
+    [case], tally = casefile.load(Path(known.case)).cases(), Tally(Result(backend="", op=""), [known])
+
+    def stands(each):
+        tally.outcomes[each].still_fails = still_fails
+        return bool(still_fails)
+
+    tally.stands = stands
+    assert tally.steers_around(case) == avoided
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -79,7 +111,9 @@ def test_a_known_failure_covers_only_its_versions_and_its_symptom():
     assert not known.explains(case.replace(seqlen_k=128), Problem("mismatch", "", "dq", nonfinite=True))
 
 
-@pytest.mark.parametrize("name", [name for name, known in BUILT_IN.items() if known.kind not in ("crash", "exit")])
+@pytest.mark.parametrize(
+    "name", [n for n, x in BUILT_IN.items() if casefile.load(Path(x.case)).kind not in ("crash", "exit")]
+)
 def test_cases_saved_on_a_gpu_give_the_same_bits_here(name):
     saved = casefile.load(Path(BUILT_IN[name].case))
     assert checksum(values(saved.cases()[-1])) == saved.checksum

@@ -142,6 +142,9 @@ class Passes(SimpleNamespace):
     def sibling(self):
         return self
 
+    def warm_up(self):
+        pass
+
     def run(self, case):
         return Verdict("passed", shares={"out": case.seed / 100})
 

@@ -57,7 +57,8 @@ def test_large_cases_keep_to_a_kernels_constraints_and_compile_nothing():
     plan, large = large_of(backend)
     assert all(plan.domain.allows(each.case) for each in large)
     assert {backend.variant(each.case, Settings()) for each in large} <= {*plan.compiled}
-    [dense] = (each.case for each in large if each.shape.fill > 1)
+    dense, packed = (each.case for each in large if each.shape.fill > 1)
+    assert packed.varlen
     assert dense.head_dim == 128 and dense.batch_copies * backend.space.elements(dense) > 2**31
 
 
