@@ -7,7 +7,8 @@
 
 ROOT is never changed. Each command runs in a copy of it, which is first on PYTHONPATH; or, if ROOT is a package, in the
 folder that holds the copy. All share Triton's cache. Run it again to go on after an interruption, or to add mutants.
-A mutant that does not compile is replaced by the next.
+A mutant that does not compile is replaced by the next. One on a line that the check of the unchanged files did not
+reach is counted as a survivor, with no check of its own.
 """
 
 import argparse
@@ -45,7 +46,9 @@ _ENDINGS = {0: "survived", 1: "caught", None: "timed out"}
 class Trials:
     def __init__(self, root: Path, sources: Mapping[str, str], check: list[str], tests: str, timeout: float) -> None:
         self.root, self.sources, self.check, self.tests, self.timeout = root, sources, check, tests, timeout
+        self.tests_survivors_only = False
         self.stop = threading.Event()
+        self._unchanged: list[Row] = []
 
     def prepare(self) -> None:
         """Both must pass on the unchanged files, which fills the cache, and must fail if those cannot be imported."""
@@ -55,20 +58,19 @@ class Trials:
                     if (run(folder) == 0) != is_sound:
                         why = "did not pass on the unchanged files" if is_sound else "did not use the copy of ROOT"
                         sys.exit(f"{(folder / 'log').read_text(errors='replace')[-3000:]}\n{name} {why}.")
+                    self._unchanged = _results(folder) or self._unchanged
 
     def row(self, mutant: Mutant) -> Row:
         text, row = mutant.applied(self.sources[mutant.file]), asdict(mutant)
         with self._copy({mutant.file: text}) as folder:
             started = time.monotonic()
-            row["difftest"] = _ENDINGS.get(self._check(folder), "unverified")
+            row["reached"] = _was_reached(mutant.line, self.sources[mutant.file].encode(), self._unchanged)
+            row["difftest"] = _ENDINGS.get(self._check(folder), "unverified") if row["reached"] else "survived"
             row["difftest_seconds"] = round(time.monotonic() - started, 1)
-            record = folder / "record.json"
-            results = json.loads(record.read_bytes())["results"] if record.exists() else []
-            failures = [failure for result in results for failure in result["failures"]]
+            failures = [failure for result in _results(folder) for failure in result["failures"]]
             row["found"] = f"{failures[0]['kind']}: {failures[0]['message']}"[:300] if failures else ""
             row["compiles"] = not any("CompilationError" in failure["message"] for failure in failures)
-            row["reached"] = bool(failures) or _was_reached(mutant.line, text.encode(), results)
-            if self.tests and row["compiles"]:
+            if self.tests and row["compiles"] and not (self.tests_survivors_only and failures):
                 started = time.monotonic()
                 row["tests"] = _ENDINGS.get(self._test(folder), "caught")  # a crash is a failure too
                 row["tests_seconds"] = round(time.monotonic() - started, 1)
@@ -122,6 +124,11 @@ def _copy_or_link(source: str, copy: str) -> object:
     return shutil.copy(source, copy) if os.path.getsize(source) <= _COPIED_BYTES else os.symlink(source, copy)
 
 
+def _results(folder: Path) -> list[Row]:
+    record = folder / "record.json"
+    return json.loads(record.read_bytes())["results"] if record.exists() else []
+
+
 def _was_reached(line: int, source: bytes, results: Sequence[Row]) -> bool:
     files = [own for result in results for own in result["coverage"].values() if own["digest"] == digest(source)]
     firsts = {each.line for function in functions(source) for each in function.statements if line in each.lines}
@@ -132,7 +139,7 @@ def run(trials: Trials, order: Sequence[Mutant], count: int, jobs: int, journal:
     """The rows of the first `count` mutants that compile, and of those before them that do not."""
     setting = digest(repr((sorted(trials.sources.items()), trials.check, trials.tests)).encode())
     done = {_mutant_of(row): row for row in _journal(journal) if row["setting"] == setting}
-    is_prepared = bool(done)
+    is_prepared = False
     while True:
         wanted = [each for each in order if each not in done or done[each]["compiles"]][:count]
         if not (left := [each for each in wanted if each not in done]):
@@ -175,9 +182,10 @@ def summary(rows: Sequence[Row]) -> Iterator[str]:
     survivors = [row for row in valid if row["difftest"] != "caught"]
     yield f"{len(valid)} mutants compiled, and {len(rows) - len(valid)} did not"
     yield f"difftest caught {len(valid) - len(survivors)}"
-    if any("tests" in row for row in valid):
-        caught = [row for row in valid if row["tests"] != "survived"]
-        yield f"the tests caught {len(caught)}, of which difftest missed {sum(row in survivors for row in caught)}"
+    if tested := [row for row in valid if "tests" in row]:
+        caught = [row for row in tested if row["tests"] != "survived"]
+        missed = sum(row in survivors for row in caught)
+        yield f"the tests caught {len(caught)} of {len(tested)}, of which difftest missed {missed}"
     for row in survivors:
         yield from ("", _line(row), f"  - {row['before'].strip()}", f"  + {row['after'].strip()}")
 
@@ -188,6 +196,7 @@ def main() -> None:
     parser.add_argument("files", nargs="+", metavar="FILE", help="the files to mutate, from ROOT; patterns are allowed")
     parser.add_argument("--check", required=True, help="the arguments of `difftest check`")
     parser.add_argument("--tests", default="", help="a shell command that fails if it finds a bug")
+    parser.add_argument("--survivors-only", action="store_true", help="give the tests only what difftest missed")
     parser.add_argument("--json", type=Path, required=True, help="a line is added here for each mutant")
     parser.add_argument("--functions", default="", help="a regular expression for the functions to mutate")
     parser.add_argument("--count", type=int, default=30)
@@ -211,6 +220,7 @@ def main() -> None:
         return
     check = ["--seed", str(given.seed), "--fail-fast", "--shrink-budget", "0", *shlex.split(given.check)]
     trials = Trials(root, sources, check, given.tests, given.timeout)
+    trials.tests_survivors_only = given.survivors_only
     print("", *summary(run(trials, order, given.count, given.jobs, given.json)), sep="\n")
 
 

@@ -22,7 +22,7 @@ from .rows import row_of
 
 _WHEN_TIMED = "right at first, and wrong while being timed: it reuses an answer or weights, or leaves work unfinished"
 _STALE_INPUTS = "its set-up copies the inputs, so its timed calls could not each be given new ones"
-_SAME_INPUTS = "every timed call of a defined operator has the same inputs, so a stored answer would go unseen"
+_SAME_INPUTS = "a defined operator's timed calls have the same inputs, so a shortcut shows only if it halves the time"
 _WITH_SET_UP = "its set-up was timed too, since the callable that it returns does not compute the weights from q and k"
 _GENTLER_PROBE = "it was timed after a gentler needle probe, since the usual one meets a known failure"
 

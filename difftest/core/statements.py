@@ -42,6 +42,7 @@ class Statement:
 class Function:
     name: str
     """With those of the classes and functions around it."""
+    heading: range
     lines: range
     statements: list[Statement]
     """Without those of the functions that it defines."""
@@ -50,12 +51,14 @@ class Function:
         """The first lines of the statements that were reached, and of those that were missed.
 
         Both are empty if the function was not entered. They are empty too if no run through it could give these lines:
-        torch.compile, for one, runs code of its own under a few of the function's line numbers.
+        torch.compile runs code of its own under the numbers of its heading and of a few statements. Without the
+        heading, a run that stops short has raised.
         """
         hit = [each for each in self.statements if any(line in seen for line in each.lines)]
         reached = {each.line for each in hit}
         followed = {each.after for each in hit if each.after}
-        if not hit or followed - reached or any(each.goes_on and each.line not in followed for each in hit):
+        stops_short = any(each.goes_on and each.line not in followed for each in hit)
+        if not hit or followed - reached or (stops_short and any(line in seen for line in self.heading)):
             return set(), set()
         return reached, {each.line for each in self.statements if not each.excused} - reached
 
@@ -78,7 +81,7 @@ def _functions_in(parent: ast.AST, pragmas: set[int], prefix: str, excused: bool
             if isinstance(node, _FUNCTIONS) and not _runs_in_the_compiler(node):
                 lines = range(node.lineno, (node.end_lineno or 0) + 1)
                 statements = list(_statements(node.body, pragmas, 0, None, marked, may_stop=False))
-                yield Function(prefix + node.name, lines, statements)
+                yield Function(prefix + node.name, _heading(node), lines, statements)
             within = f"{prefix}{node.name}." if isinstance(node, _FUNCTIONS | ast.ClassDef) else prefix
             yield from _functions_in(node, pragmas, within, marked)
 

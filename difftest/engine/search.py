@@ -5,6 +5,7 @@ import math
 import threading
 import time
 import zlib
+from collections import Counter, defaultdict
 from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -13,6 +14,7 @@ from pathlib import Path
 
 from ..core import casefile
 from ..core.casefile import MAX_BEFORE
+from ..core.known import Known
 from ..core.settings import Settings
 from ..core.shards import parse as parse_shard
 from ..core.verdict import Verdict
@@ -37,7 +39,7 @@ _ENOUGH = {"hang": 2, "crash": 8, "exit": 8, "any": 40}
 """New failures after which more would add nothing but time."""
 _BROKEN_VARIANT = 2
 """Exceptions after which a variant's forward or backward cases are left alone, if none has returned: it probably does
-not compile. An excused exception counts only if it cost a compile, since it may hide a new bug in the other cases."""
+not compile. After so many excused ones that each cost a compile, only the cases of that known failure are."""
 _COSTLY_SECONDS = 1.0
 _INTERPRETER_SLOWDOWN = 8
 _SLOW_COMPILE_SECONDS = 10
@@ -195,6 +197,7 @@ class Search:
         worker.warm_up()
         started, compiling = time.monotonic(), 0.0
         broken: dict[tuple[int, bool], float] = {}
+        costly: dict[int, Counter[Known]] = defaultdict(Counter)
         for turn, case in drawn:
             spent = (time.monotonic() - started - min(compiling, FREE_COMPILE_SECONDS)) / budget
             is_short = self._is_gpu_default and len(self.ran) < _FEW_CASES
@@ -211,7 +214,7 @@ class Search:
                     break
                 continue
             hottest.setdefault(variant, ((0, -1.0), case))
-            if self.tally.steers_around(case):
+            if self.tally.steers_around(case, [each for each, n in costly[variant].items() if n >= _BROKEN_VARIANT]):
                 continue
             history = worker.history[-MAX_BEFORE:]
             verdict = worker.run(case)
@@ -220,8 +223,10 @@ class Search:
             compiling += verdict.compile_seconds
             if not any(problem.kind == "exception" for problem in verdict.problems):
                 broken[variant, case.backward] = -math.inf
-            elif was_costly or self.tally.without_known(case, verdict).problems:
+            elif self.tally.without_known(case, verdict).problems:
                 broken[variant, case.backward] += 1
+            elif was_costly:
+                costly[variant].update(each for each in self.tally.outcomes if each.explains(case, verdict.problems[0]))
             if verdict.status == "passed" and (heat := self._heat(verdict)) > hottest[variant][0]:
                 hottest[variant] = heat, case
         return time.monotonic() - started - min(compiling, FREE_COMPILE_SECONDS)

@@ -4,7 +4,7 @@ import math
 import threading
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from ..core.backend import Backend
@@ -77,22 +77,22 @@ class Tally:
             if each.explains(case, problem) and self.stands(each):
                 yield outcome
 
-    def steers_around(self, case: Case) -> bool:
-        """A known crash or hang would cost a restart and show nothing, so such a case is counted and not run.
-
-        The saved case of one past 2^31 may find no memory. Its entry could then excuse nothing, so that is no reason to
-        run the case either.
-        """
+    def steers_around(self, case: Case, costly: Collection[Known] = ()) -> bool:
+        """A known crash or hang would cost a restart and show nothing, so such a case is counted and not run."""
         for each, outcome in self.outcomes.items():
-            is_far = outcome.still_fails is None and space_of(case.op).is_far(case)
-            if (outcome.still_fails or is_far) and each.is_fatal_for(case):
-                if is_far and not self.stands(each) and outcome.still_fails is False:
-                    continue
+            if (each in costly and each.covers(case)) or self._would_be_fatal(each, case):
                 with self._lock:
                     outcome.avoided += 1
                     self._note_asked(case, "known")
                 return True
         return False
+
+    def _would_be_fatal(self, known: Known, case: Case) -> bool:
+        """A saved case past 2^31 may find no memory. Its entry could then excuse nothing, so only a pass counts."""
+        outcome = self.outcomes[known]
+        if outcome.still_fails is None and space_of(case.op).is_far(case) and known.is_fatal_for(case):
+            return self.stands(known) or outcome.still_fails is None
+        return bool(outcome.still_fails) and known.is_fatal_for(case)
 
     def add(self, case: Case, verdict: Verdict, history: Sequence[Case], seconds: float) -> None:
         started, result = time.monotonic(), self.result

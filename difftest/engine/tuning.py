@@ -47,7 +47,7 @@ class _Kernel:
 
     @property
     def usable(self) -> set[str]:
-        return {text for text in self.offered if text in self.tried or self.places(text)} | self.tried
+        return {text for text in self.offered if self.places(text)} | self.tried
 
     def places(self, text: str) -> list[_Examples]:
         """Where it may still fit. One that neither the narrowest nor the widest case can use is ruled out."""

@@ -173,10 +173,10 @@ class Call:
         self.blank_out()
 
     @contextmanager
-    def reweighted(self) -> Iterator[None]:
+    def reweighted(self, turn: int = 0) -> Iterator[None]:
         """Meanwhile the same buffers hold inputs that give other weights. A callable from set-up is kept."""
-        original = self._given
-        self._rewrite(self.case, self.numerics.reweighted(self.case, original, thoroughly=not self.has_set_up))
+        original, case = self._given, self.case.replace(seed=(self.case.seed + turn) % 2**32) if turn else self.case
+        self._rewrite(self.case, self.numerics.reweighted(case, original, thoroughly=not self.has_set_up))
         yield
         self._rewrite(self.case, original)
 

@@ -23,6 +23,8 @@ _WARM_UP_SECONDS = 0.05
 """A call that takes longer than this gains nothing from another before it."""
 _BACKWARD_FLOPS = 2.5
 _BEYOND_THE_DEVICE = 4
+_REMEMBERED, _TURNS = 2, 8
+"""A stored answer is so many times faster, so many times in a row."""
 
 
 class NotCapturable(Exception):
@@ -90,6 +92,18 @@ class Stopwatch:
             self._both()
             return self.call.arguments(), self.call.found()
 
+    def remembers(self) -> bool:
+        """After `finish`, for an operator with no sign flips: whether inputs are always far faster the second time."""
+
+        def ms(turn: int) -> float:
+            with self.call.reweighted(turn):
+                self._clock.time(self._before, self._backward if self._alone else self._both)
+                return self._clock.read()[0]
+
+        if self.call.operator.sign_flips or self.call.has_set_up:
+            return False
+        return all(ms(turn) > _REMEMBERED * ms(turn) for turn in range(1, _TURNS + 1))
+
     def impossibly_fast(self) -> bool:
         """Where the inputs could not be changed, only its speed gives away a callable with a stored answer."""
         if self._fresh:
@@ -112,6 +126,10 @@ class Stopwatch:
             self._signs.shuffle()
         else:
             self.call.reset()
+            if not self.call.has_set_up:  # so that no answer can be kept until an input's version changes
+                for placed in self.call.placed.values():
+                    if placed.view.is_floating_point():
+                        torch.autograd.graph.increment_version(placed.view)
         if self._alone:
             self._forward()
 

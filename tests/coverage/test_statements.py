@@ -94,8 +94,14 @@ def test_a_measurement_of_the_users_own_goes_on(module, tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("some", [slice(1), slice(2), slice(-1, None)])
 def test_lines_that_no_run_could_give_say_nothing(some):
-    """As under torch.compile, which runs only those at which its graph breaks."""
-    assert functions(SOURCE.encode())[0].split(marked("reached")[some]) == (set(), set())
+    """As under torch.compile, which runs only the heading and those at which its graph breaks."""
+    function = functions(SOURCE.encode())[0]
+    assert function.split([function.heading[0], *marked("reached")[some]]) == (set(), set())
+
+
+def test_what_follows_an_exception_that_the_caller_catches_is_missed():
+    [function] = functions(b"def fast(x):\n    y = x + 1\n    require(y)\n    return y\n")
+    assert function.split([2, 3]) == ({2, 3}, {4})
 
 
 @pytest.mark.parametrize("saved", [lambda s: b"\xef\xbb\xbf" + s, lambda s: s.replace(b"\n", b"\r\n")])

@@ -16,7 +16,7 @@ from difftest.core.declare import Declaration
 from difftest.core.known import Known
 from difftest.core.record import Result
 from difftest.core.settings import Settings
-from difftest.core.verdict import Verdict, failed
+from difftest.core.verdict import Problem, Verdict, failed
 from difftest.engine.pairs import Coverage
 from difftest.engine.plan import Plan
 from difftest.engine.rounds import Rounds
@@ -320,3 +320,21 @@ def test_free_slots_take_over_the_variants_of_a_slow_compiler(monkeypatch):
     )
     search.run(5, 1, threading.Semaphore(3))
     assert search.tally.result.passed == 3
+
+
+def test_a_known_exception_that_costs_compiles_spares_only_its_own_cases():
+    search, sent = search_of(specializes=("dtype",), cases=90), []
+    known = Known("kernel", "it does not compile", ("seqlen_q>4",), kind="exception")
+    search.tally = Tally(search.tally.result, [known])
+
+    def run(case):
+        sent.append(case)
+        if known.covers(case):
+            return Verdict("failed", [Problem("exception", "no")], compile_seconds=2)
+        return Verdict("passed", shares={"out": 0.5})
+
+    search.worker.run = run
+    search.run(0, 1, threading.Semaphore())
+    result = search.tally.result
+    assert result.known == 2 * len({case.dtype for case in sent}) and result.passed > 3
+    assert result.cases + result.known_failures[0].avoided >= 85

@@ -18,6 +18,7 @@ def running(x):
     return GAIN * x.float().cumsum(0)
 """
 KERNELS = """\
+import time
 import torch
 
 def right(x):
@@ -25,6 +26,24 @@ def right(x):
 
 def restarts(x):
     return torch.cat([right(tile) for tile in x.split(32)])
+
+KEPT = {}
+
+def slow(x):
+    time.sleep(0.02)
+    return right(x)
+
+def remembers(x):
+    key = x.float().detach().numpy().tobytes(), x.shape
+    if key not in KEPT:
+        KEPT[key] = slow(x)
+    return KEPT[key].clone()
+
+def remembers_versions(x):
+    key = x.data_ptr(), x._version, x.float().sum().item()
+    if key not in KEPT:
+        KEPT[key] = slow(x)
+    return KEPT[key].clone()
 
 def not_attention(q, k, v):
     return q * 3 + 1
@@ -109,6 +128,15 @@ def test_init_wires_a_kernel_and_bench_times_it(project, cli):
     assert [row["name"] for row in result["rows"] if row["ms"]] == ["T40_D8", "T40_D16"], done.stdout + done.stderr
     assert result["grade"] == "measured"
     assert cli("report", "b", "--html", "r.html", "--csv", "r.csv", "--markdown", "r.md").returncode == 0
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("kernel", "status"), [("slow", 0), ("remembers", 1), ("remembers_versions", 0)])
+def test_bench_gives_a_stored_answer_no_time_that_it_has_not_earned(project, cli, kernel, status):
+    done = cli("bench", f"k.py:{kernel}", *OP, "--shape", "T=40,D=8", "--mode", "fwd", "--seconds", 0.1, "--json", "b")
+    [row] = json.loads((project / "b").read_text())["results"][0]["rows"]
+    assert done.returncode == status, done.stdout + done.stderr
+    assert "seen before" in done.stdout if status else row["ms"] > 19
 
 
 def test_init_says_when_a_kernel_fits_no_operator(project, cli):

@@ -1,5 +1,6 @@
 """A user's own tensors, as a case of a defined operator."""
 
+import math
 from itertools import product
 from typing import Any
 
@@ -7,6 +8,8 @@ from ...strategies.space import DomainError
 from ..capture import Capture, Tensors
 from ..numerics import Arguments
 from .axes import length_of, sizes_in
+
+_MOST_TRIED = 10**6
 
 
 class DefinedCapture(Capture):
@@ -21,6 +24,8 @@ class DefinedCapture(Capture):
         }
         known = {name: sum(x) if isinstance(x, tuple) else x for name, x in found.items() if name in legal}
         unseen = sorted({name for axis in lengths for name in sizes_in(axis)} - known.keys())
+        if math.prod(len(legal[name]) for name in unseen) > _MOST_TRIED:
+            raise DomainError(f"no tensor shows {' or '.join(unseen)} alone, and they have over {_MOST_TRIED:,} values")
         for values in product(*(legal[name] for name in unseen)):
             sizes = dict(zip(unseen, values, strict=True))
             if all(length_of(axis, known | sizes) == size for axis, size in lengths.items()):
