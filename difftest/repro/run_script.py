@@ -33,6 +33,7 @@ def write_and_try(writer: Writer, path: Path) -> str:
     shown = {
         "hang": status is None,
         "exit": "{'out'" not in output,
+        "crash": bool(status) and ("Traceback" not in output or writer.backend.device != "cpu"),
         "mismatch": "AssertionError" in output,
         "input_changed": "AssertionError" in output,
     }.get(kind, bool(status))

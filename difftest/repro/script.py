@@ -146,6 +146,8 @@ class Writer:
             text for word, text in (("normal(", _NORMAL), ("stored(", _STORED), ("strided(", _STRIDED)) if word in body
         ]
         problem = self.verdict.problems[0].message if self.verdict.problems else "passes"
+        # A process that died has not said whether it was interpreting.
+        interprets = self.verdict.interpreted or (backend.device == "cpu" and "triton" in backend.environment)
         parts = [
             "".join(
                 f"# {line}\n"
@@ -155,7 +157,7 @@ class Writer:
             )
             + f"# Seen with {backend.environment!a}\nimport base64, importlib, os, runpy, sys, zlib\n\nimport torch\n\n"
             + f"DEVICE = {backend.device!r}\n"
-            + 'os.environ.setdefault("TRITON_INTERPRET", "1")\n' * self.verdict.interpreted
+            + 'os.environ.setdefault("TRITON_INTERPRET", "1")\n' * interprets
             + kernel_source(self.target, with_options=bool(self._options)),
             *helpers,
             *([inspect.getsource(unmapped), _FENCED] if "fenced(" in body else []),

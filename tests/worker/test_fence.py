@@ -158,11 +158,14 @@ def test_a_graph_is_replayed_on_other_lengths_or_named_as_not_checked(name, stat
         assert len(one.history) == (3 if name.startswith("waits") else 4), "only a spoilt capture costs a process"
 
 
-def test_a_fault_at_a_fence_shrinks_and_replays_and_its_script_faults_too(checked, tmp_path):
-    target = f"{KERNELS}:reads_past_k"
+@pytest.mark.parametrize(("name", "tensor"), [("reads_past_k", "k"), ("launches_past_v", "v")])
+def test_a_fault_at_a_fence_shrinks_and_replays_and_its_script_faults_too(checked, tmp_path, name, tensor):
+    if name.startswith("launches"):
+        pytest.importorskip("triton")
+    target = f"{KERNELS}:{name}"
     where = ("fence=end", "seqlen_q=1", "seqlen_k=2", "batch=1", "heads=1", "head_dim=64", "contiguous", "calls=once")
     [failure] = checked(target, where=where, mode="fwd", fail_fast=True).failures
-    assert failure.shrunk and "past the end of `k`" in failure.message
+    assert failure.shrunk and f"past the end of `{tensor}`" in failure.message
     path = Path(failure.case_file)
     settings = Settings(device="cpu", out=tmp_path)
     result = replay(casefile.load(path), path, Target(target), settings, script=True).result
