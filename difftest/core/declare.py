@@ -140,9 +140,11 @@ def compile_settings(space: Space, specializes: Iterable[str]) -> CompileSetting
     conditions: list[Constraint] = []
     for text in specializes:
         name, _, condition = text.partition(" if ")
-        when = parse(space, condition.split(" if ")) if condition and name.isidentifier() else ()
+        # With a flag's name, it is a constraint.
+        is_field = name in space.fields and not isinstance(space.fields[name].plain, bool)
+        when = parse(space, condition.split(" if ")) if condition and is_field else ()
         names = [each.name for each in space.field_list if each.option == name]
-        if not name.isidentifier():
+        if not (when or text.isidentifier()):
             when, names = parse(space, [text]), []
         elif name == "contiguous":
             names = [*space.layouts]

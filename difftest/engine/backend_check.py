@@ -20,6 +20,7 @@ from ..report.reach import untried
 from ..report.text import counted
 from ..strategies.captured import Captured
 from ..strategies.case import Case
+from ..strategies.constraints import parse
 from ..worker.client import Worker
 from . import trials
 from .asked import asked_of
@@ -73,6 +74,7 @@ class Check:
         result.environment, result.notes = backend.environment, list(backend.warnings)
         result.vary = {name: list(values) for name, values in backend.vary.items()}
         domain = backend.domain(self.settings)
+        parse(backend.space, (text for each in self.worker.known for text in each.where))  # a typo shows at once
         self.tally = self.tally_kind(result, self.worker.known)
         self.excuses = Excuses(self.worker.target, backend, self.settings, self.worker.stop)
         self.tally.stands = self.worker.stands = self._stands

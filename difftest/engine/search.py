@@ -5,7 +5,7 @@ import math
 import threading
 import time
 import zlib
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -39,7 +39,7 @@ _ENOUGH = {"hang": 2, "crash": 8, "exit": 8, "any": 40}
 """New failures after which more would add nothing but time."""
 _BROKEN_VARIANT = 2
 """Exceptions after which a variant's forward or backward cases are left alone, if none has returned: it probably does
-not compile. After so many excused ones that each cost a compile, only the cases of that known failure are."""
+not compile. An excused one counts only if it cost a compile, and spares only the cases of its known failure."""
 _COSTLY_SECONDS = 1.0
 _INTERPRETER_SLOWDOWN = 8
 _SLOW_COMPILE_SECONDS = 10
@@ -166,10 +166,9 @@ class Search:
         count = len(variants) if plan.compiled else lanes
         with ThreadPoolExecutor(max(count, 1)) as pool:
             list(pool.map(lane, range(count)))
-        if count > 1:  # the other lanes' workers may have held the memory that these need
-            with slots:
-                far = self.tally.result.far
-                self._large_lane(self.worker, [x for x in large if x.shape.fill and x.shape.label not in far], 0)
+        if count > 1 and (cramped := [each for each in large if each.case in self.tally.cramped]):
+            with slots:  # the other lanes' workers may have held the memory that these need
+                self._large_lane(self.worker, cramped, 0 if self.budget else math.inf)
         self._shapes = self._shapes if self.tally.suspects else []  # a gate searches again if those are old
         self._given = list(self.ran)
 
@@ -197,7 +196,8 @@ class Search:
         worker.warm_up()
         started, compiling = time.monotonic(), 0.0
         broken: dict[tuple[int, bool], float] = {}
-        costly: dict[int, Counter[Known]] = defaultdict(Counter)
+        causes: dict[tuple[int, bool], set[Known]] = defaultdict(set)
+        unexplained: set[tuple[int, bool]] = set()
         for turn, case in drawn:
             spent = (time.monotonic() - started - min(compiling, FREE_COMPILE_SECONDS)) / budget
             is_short = self._is_gpu_default and len(self.ran) < _FEW_CASES
@@ -209,12 +209,15 @@ class Search:
                 hottest.pop(variant, None)
             if case is None:
                 continue
-            if broken.setdefault((variant, case.backward), 0) >= _BROKEN_VARIANT and len(plan.variants) > 1:
-                if min(broken.values()) >= _BROKEN_VARIANT and turn.opens_round:  # it has met all its variants
+            key = variant, case.backward
+            is_broken = broken.setdefault(key, 0) >= _BROKEN_VARIANT and len(plan.variants) > 1
+            if is_broken and key in unexplained:
+                # Once it has met all its variants.
+                if turn.opens_round and all(n >= _BROKEN_VARIANT and each in unexplained for each, n in broken.items()):
                     break
                 continue
             hottest.setdefault(variant, ((0, -1.0), case))
-            if self.tally.steers_around(case, [each for each, n in costly[variant].items() if n >= _BROKEN_VARIANT]):
+            if self.tally.steers_around(case, causes[key] if is_broken else ()):
                 continue
             history = worker.history[-MAX_BEFORE:]
             verdict = worker.run(case)
@@ -222,11 +225,12 @@ class Search:
             self.count(case, verdict, history)
             compiling += verdict.compile_seconds
             if not any(problem.kind == "exception" for problem in verdict.problems):
-                broken[variant, case.backward] = -math.inf
-            elif self.tally.without_known(case, verdict).problems:
-                broken[variant, case.backward] += 1
-            elif was_costly:
-                costly[variant].update(each for each in self.tally.outcomes if each.explains(case, verdict.problems[0]))
+                broken[key] = -math.inf
+            elif (new := self.tally.without_known(case, verdict).problems) or was_costly:
+                broken[key] += 1
+                causes[key] |= (known := {x for x in self.tally.outcomes if x.explains(case, verdict.problems[0])})
+                if new or not known:
+                    unexplained.add(key)
             if verdict.status == "passed" and (heat := self._heat(verdict)) > hottest[variant][0]:
                 hottest[variant] = heat, case
         return time.monotonic() - started - min(compiling, FREE_COMPILE_SECONDS)

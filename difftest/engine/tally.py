@@ -51,6 +51,8 @@ class Tally:
         self.passed: list[Case] = []
         self.lines: Lines = {}
         """Those that the cases in `passed` reached."""
+        self.cramped: set[Case] = set()
+        """Copied batches that found no memory."""
         self.varied = 0
         self.tuning = Tuning()
         self._pace = math.inf
@@ -92,7 +94,7 @@ class Tally:
         outcome = self.outcomes[known]
         if outcome.still_fails is None and space_of(case.op).is_far(case) and known.is_fatal_for(case):
             return self.stands(known) or outcome.still_fails is None
-        return bool(outcome.still_fails) and known.is_fatal_for(case)
+        return bool(outcome.still_fails) and known.is_fatal_for(case) and self.stands(known)
 
     def add(self, case: Case, verdict: Verdict, history: Sequence[Case], seconds: float) -> None:
         started, result = time.monotonic(), self.result

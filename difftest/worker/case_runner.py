@@ -193,9 +193,8 @@ class CaseRunner:
             return failed(
                 "too_fast", "its callable ignores new inputs, and ends sooner than this device could do the work"
             )
-        with self.caller.kernel():
-            if watch.remembers():
-                return failed("too_fast", "it is more than twice as fast on inputs that it has seen before")
+        if watch.remembers(self.caller.kernel):
+            return failed("too_fast", "it is more than twice as fast on inputs that it has seen before")
         if copies:
             observation = Observation(call.case, call.arguments(), copies, self.backend, kept=self._kept)
             if (verdict := self.judge.verdict(observation, diagnose)).problems:

@@ -4,6 +4,8 @@ import gc
 import math
 import statistics
 import time
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 
 import torch
@@ -92,11 +94,11 @@ class Stopwatch:
             self._both()
             return self.call.arguments(), self.call.found()
 
-    def remembers(self) -> bool:
+    def remembers(self, one_call: Callable[[], AbstractContextManager[object]]) -> bool:
         """After `finish`, for an operator with no sign flips: whether inputs are always far faster the second time."""
 
         def ms(turn: int) -> float:
-            with self.call.reweighted(turn):
+            with self.call.reweighted(turn), one_call():
                 self._clock.time(self._before, self._backward if self._alone else self._both)
                 return self._clock.read()[0]
 

@@ -9,6 +9,7 @@ from packaging.specifiers import SpecifierSet
 from difftest.compare.judge import mismatch
 from difftest.core import casefile
 from difftest.core.backend import fitted
+from difftest.core.errors import DomainError
 from difftest.core.known import Known
 from difftest.core.record import Result
 from difftest.core.settings import Settings
@@ -50,6 +51,12 @@ def test_a_known_failure_that_only_large_cases_meet_excuses_them(checked, kernel
     assert [each.reason for each in result.known_failures] == ["listed"]
 
 
+def test_a_typo_in_a_known_failure_is_refused_before_any_case(checked, kernel, monkeypatch):
+    monkeypatch.delattr(Worker, "run")
+    with pytest.raises(DomainError, match="head_dm"):
+        checked("plain", known=(Known(kernel("plain"), "a typo", ("head_dm=64",)),))
+
+
 def test_an_access_out_of_bounds_explains_a_crash_or_wrong_values_in_what_it_names():
     known = BUILT_IN["cudnn-far-gradient"]
     [case] = casefile.load(Path(known.case)).cases()
@@ -69,6 +76,8 @@ def test_a_known_crash_past_2_31_is_run_only_if_its_saved_case_was_seen_to_pass(
 
     tally.stands = stands
     assert tally.steers_around(case) == avoided
+    tally.outcomes[known].still_fails, tally.stands = True, lambda _: False  # a gate's base has mended it
+    assert not tally.steers_around(case)
 
 
 @pytest.mark.parametrize("seed", range(3))

@@ -5,6 +5,7 @@ import sys
 import threading
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from functools import partial
 from itertools import combinations
 from types import SimpleNamespace
@@ -16,7 +17,7 @@ from difftest.core.declare import Declaration
 from difftest.core.known import Known
 from difftest.core.record import Result
 from difftest.core.settings import Settings
-from difftest.core.verdict import Problem, Verdict, failed
+from difftest.core.verdict import NO_MEMORY, Verdict, failed
 from difftest.engine.pairs import Coverage
 from difftest.engine.plan import Plan
 from difftest.engine.rounds import Rounds
@@ -322,19 +323,62 @@ def test_free_slots_take_over_the_variants_of_a_slow_compiler(monkeypatch):
     assert search.tally.result.passed == 3
 
 
+def searched_with_costly_exceptions(raises, known, **given):
+    """The cases that raised, and the tally."""
+    search, raised = search_of(cases=90, **given), []
+    search.tally = Tally(search.tally.result, known)
+
+    def run(case):
+        if not raises(case):
+            return Verdict("passed", shares={"out": 0.5})
+        raised.append(case)
+        return replace(failed("exception", "no"), compile_seconds=2)
+
+    search.worker.run = run
+    if not known:  # as a gate excuses what the base raises too
+        search.tally.without_known = lambda case, verdict: replace(verdict, problems=[])
+    search.run(0, 1, threading.Semaphore())
+    return raised, search.tally
+
+
+LONG = Known("kernel", "it does not compile", ("seqlen_q>2",), kind="exception")
+
+
 def test_a_known_exception_that_costs_compiles_spares_only_its_own_cases():
-    search, sent = search_of(specializes=("dtype",), cases=90), []
-    known = Known("kernel", "it does not compile", ("seqlen_q>4",), kind="exception")
-    search.tally = Tally(search.tally.result, [known])
+    _, tally = searched_with_costly_exceptions(LONG.covers, [LONG], specializes=("dtype",))
+    assert {case.dtype for case in tally.passed} == {"float16", "bfloat16"} and tally.outcomes[LONG].avoided
+
+
+@pytest.mark.parametrize("specializes", [(), ("dtype",)])
+def test_a_known_exception_spares_no_case_where_others_of_its_kind_return(specializes):
+    def raises(case):
+        return case.dtype == "bfloat16" and LONG.covers(case)
+
+    _, tally = searched_with_costly_exceptions(raises, [LONG], specializes=specializes)
+    assert sum(map(LONG.covers, tally.passed)) > 25
+
+
+def test_a_variant_that_compiles_on_neither_side_of_a_gate_is_left_alone():
+    raised, _ = searched_with_costly_exceptions(lambda case: case.dtype == "bfloat16", [], specializes=("dtype",))
+    assert len(raised) == 2
+
+
+@pytest.mark.parametrize("budget", [None, 45])
+def test_a_copied_batch_that_found_no_memory_is_sent_once_more_when_the_other_lanes_have_ended(budget):
+    search, sent = search_of(cases=100, budget=budget, where=("backward=false",)), []
 
     def run(case):
         sent.append(case)
-        if known.covers(case):
-            return Verdict("failed", [Problem("exception", "no")], compile_seconds=2)
-        return Verdict("passed", shares={"out": 0.5})
+        is_cramped = case.batch_copies > 1000 and sent.count(case) == 1
+        return Verdict("unverified", reason=NO_MEMORY) if is_cramped else Verdict("passed", shares={"out": 0.5})
 
     search.worker.run = run
-    search.run(0, 1, threading.Semaphore())
-    result = search.tally.result
-    assert result.known == 2 * len({case.dtype for case in sent}) and result.passed > 3
-    assert result.cases + result.known_failures[0].avoided >= 85
+    search.run(0, 2, threading.Semaphore(2))
+    assert search.tally.result.far["dense tensors"] and sum(case.batch_copies > 1 for case in sent) == 4
+
+
+@pytest.mark.parametrize("text", ["causal if backward", "Causal if backward", "contiguous if backward"])
+def test_a_flag_with_a_condition_specializes_as_a_constraint(text):
+    backend = search_of().backend
+    fields, conditions = backend.compile_settings(Settings(specializes=(text,)))
+    assert not fields and conditions and all(each.when for each in conditions)

@@ -33,6 +33,10 @@ def slow(x):
     time.sleep(0.02)
     return right(x)
 
+def slower(x):
+    time.sleep(0.6)
+    return right(x)
+
 def remembers(x):
     key = x.float().detach().numpy().tobytes(), x.shape
     if key not in KEPT:
@@ -131,9 +135,10 @@ def test_init_wires_a_kernel_and_bench_times_it(project, cli):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("kernel", "status"), [("slow", 0), ("remembers", 1), ("remembers_versions", 0)])
+@pytest.mark.parametrize(("kernel", "status"), [("slower", 0), ("remembers", 1), ("remembers_versions", 0)])
 def test_bench_gives_a_stored_answer_no_time_that_it_has_not_earned(project, cli, kernel, status):
-    done = cli("bench", f"k.py:{kernel}", *OP, "--shape", "T=40,D=8", "--mode", "fwd", "--seconds", 0.1, "--json", "b")
+    limits = "--mode", "fwd", "--seconds", 0.1, "--timeout", 1.1
+    done = cli("bench", f"k.py:{kernel}", *OP, "--shape", "T=40,D=8", *limits, "--json", "b")
     [row] = json.loads((project / "b").read_text())["results"][0]["rows"]
     assert done.returncode == status, done.stdout + done.stderr
     assert "seen before" in done.stdout if status else row["ms"] > 19
