@@ -75,7 +75,7 @@ class Perturbation:
         name = function.__name__
         if name == "softmax" and args:
             axis = kwargs.get("dim", args[1] if len(args) > 1 else -1)
-            weights = self._softmax(self._upset(self.moved(args[0]), axis), axis)
+            weights = self._softmax(self._against_largest(self.moved(args[0]), axis), axis)
             return weights + ((weights / self._step).round() * self._step - weights).detach()
         result = function(*args, **kwargs)
         if name in _SUMS and result.is_floating_point():
@@ -91,7 +91,7 @@ class Perturbation:
             return self._with_moved_gradient(x * hashed.mul_(unit * 2.0**-63).add_(1.0), unit)
         return self._with_moved_gradient(x * self._factors(x, unit), unit)
 
-    def _upset(self, scores: Tensor, axis: int) -> Tensor:
+    def _against_largest(self, scores: Tensor, axis: int) -> Tensor:
         """Coarse scores can change which is largest, in too few rows for chance to find. The first run tries in all."""
         if not self._is_first or not scores.numel():
             return scores

@@ -18,9 +18,9 @@ from .sampling import draw
 _KEPT = 0.85
 """The chance that a field of a neighbour's variant comes from a parent."""
 _DRAWS = 3
-"""Of a neighbour, to keep the one whose sizes tell most."""
-_TELLING_WEIGHT = 4
-"""Against a class."""
+"""Of a neighbour, to keep the one whose sizes would reveal most bugs."""
+_SIZE_WEIGHT = 4
+"""How many classes one revealing size is worth."""
 _LONG = 257
 """A length of several chunks or tiles."""
 
@@ -38,7 +38,7 @@ class Candidates:
         """`factors` are those that choose a variant."""
         self._backend, self._settings, self._domain, self._can_pass = backend, settings, domain, can_pass
         self._classes = [each for name, classes in factors.items() if name != "backward" for each in classes]
-        self._rivals = {name: len(classes) for name, classes in factors.items()}
+        self._class_counts = {name: len(classes) for name, classes in factors.items()}
         self._tried: Counter[tuple[Hashable, Class | None]] = Counter()
         self._picker = Groups(domain.space, factors, seed, settings.large)
         self._chance = random.Random(f"{seed}/candidates")
@@ -55,11 +55,11 @@ class Candidates:
         return self._domain.narrowed(self._backend.variant_limits(case, self._settings))
 
     def traits_of(self, case: Case) -> set[Hashable]:
-        """Each line is best tried with all of them: its variant's classes, and the ways in which its sizes can tell."""
+        """Its variant's classes and revealing sizes. Each line is best tried with every trait."""
         classes = (each for each in self._classes if self._has(case, each))
-        return {*classes, *product(self._telling(case), range(_TELLING_WEIGHT))}
+        return {*classes, *product(self._revealing_sizes(case), range(_SIZE_WEIGHT))}
 
-    def _telling(self, case: Case) -> list[Hashable]:
+    def _revealing_sizes(self, case: Case) -> list[Hashable]:
         """A wrong index can hide in a size of 1 or in two equal sizes, and a lost mask in a power of two."""
         space, variant = self._domain.space, self.domain_of(case) or self._domain
         sizes = {name: variant.pools[name] for name in space.sizes if space.fields[name].whole}
@@ -82,11 +82,11 @@ class Candidates:
         """
         classes = self._chance.sample(self._classes, len(self._classes))
         lacking = (each for each in classes if not any(self._has(parent, each) for parent in parents))
-        new = min(lacking, key=lambda each: (self._tried[shared, each], self._rivals[each.factor]), default=None)
+        new = min(lacking, key=lambda each: (self._tried[shared, each], self._class_counts[each.factor]), default=None)
         self._tried[shared, new] += 1
         start = (new and self._within.narrowed(new.limits)) or self._within
         drawn = filter(None, (self._neighbour(parents, start) for _ in range(_DRAWS)))
-        return max(drawn, key=lambda case: len(self._telling(case)), default=None)
+        return max(drawn, key=lambda case: len(self._revealing_sizes(case)), default=None)
 
     def _has(self, case: Case, each: Class) -> bool:
         return matches(self._domain.space, each.limits, case)

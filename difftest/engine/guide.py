@@ -25,6 +25,7 @@ _LEAST, _MOST = 18, 48
 _GENERATIONS, _AIMED_GENERATIONS, _PATIENCE = 5, 8, 2
 """The most generations of neighbours, without and with lines to aim at; and how many in a row may add no line."""
 _REVIEWS = 2
+"""How often each chosen variant is chosen again, given all the others."""
 _MOST_ERRORS = 2
 """Variants whose dry run fails may fail a real one too, so so many are chosen for that alone."""
 
@@ -42,11 +43,9 @@ class _Variant:
     """The lines that are reached with each trait."""
 
     def take_in(self, other: "_Variant") -> None:
-        self.lines, self.aimed, self.errors = (
-            self.lines | other.lines,
-            self.aimed | other.aimed,
-            self.errors | other.errors,
-        )
+        self.lines |= other.lines
+        self.aimed |= other.aimed
+        self.errors |= other.errors
         self.traits |= {trait: lines | self.traits.get(trait, 0) for trait, lines in other.traits.items()}
 
     def gain(self, have: "_Variant") -> tuple[int, ...]:
@@ -61,7 +60,7 @@ class Guide:
     def __init__(self, survey: Callable[[Sequence[Case]], list[Verdict]], aim: Aim) -> None:
         self._survey, self._aim = survey, aim
         self._verdicts: dict[Case, Verdict] = {}
-        self._places: dict[_Line, int] = {}
+        self._bit_of: dict[_Line, int] = {}
         self.note = ""
         """Why the choice was left to chance, or what it had no room for."""
 
@@ -134,7 +133,7 @@ class Guide:
         variant.take_in(_Variant([], lines, aimed, errors, dict.fromkeys(traits, lines)))
 
     def _bits(self, lines: Lines) -> int:
-        return sum(1 << self._places.setdefault(line, len(self._places)) for line in _listed(lines))
+        return sum(1 << self._bit_of.setdefault(line, len(self._bit_of)) for line in _listed(lines))
 
 
 def _rarest(found: Mapping[_Line, list[Case]], count: int) -> list[_Line]:

@@ -94,13 +94,13 @@ def run_large(
     copies = space.copies(case)
     sizes = [max(1, copies // _PILOT), copies, math.ceil(copies * _SMALLER)] if copies > 1 else [1]
     should_end = False
-    for step, size in [(1, copies)] if case in tally.cramped else enumerate(sizes):
+    for step, size in [(1, copies)] if case in tally.out_of_memory else enumerate(sizes):
         sent, history = case.replace(**{COPIES.name: size}) if copies > 1 else case, worker.history[-MAX_BEFORE:]
         verdict = worker.run(sent)
         too_slow = size > 1 and not should_end and any(problem.kind == "hang" for problem in verdict.problems)
         if too_slow or (verdict.status == "unverified" and verdict.reason.endswith((NO_MEMORY, KILLED))):
             if step == 1 and not too_slow:
-                tally.cramped.add(case)
+                tally.out_of_memory.add(case)
                 continue
             break
         if step == 0 and copies > 1 and verdict.status == "passed":

@@ -166,9 +166,9 @@ class Search:
         count = len(variants) if plan.compiled else lanes
         with ThreadPoolExecutor(max(count, 1)) as pool:
             list(pool.map(lane, range(count)))
-        if count > 1 and (cramped := [each for each in large if each.case in self.tally.cramped]):
+        if count > 1 and (again := [each for each in large if each.case in self.tally.out_of_memory]):
             with slots:  # the other lanes' workers may have held the memory that these need
-                self._large_lane(self.worker, cramped, 0 if self.budget else math.inf)
+                self._large_lane(self.worker, again, 0 if self.budget else math.inf)
         self._shapes = self._shapes if self.tally.suspects else []  # a gate searches again if those are old
         self._given = list(self.ran)
 

@@ -51,7 +51,7 @@ class Tally:
         self.passed: list[Case] = []
         self.lines: Lines = {}
         """Those that the cases in `passed` reached."""
-        self.cramped: set[Case] = set()
+        self.out_of_memory: set[Case] = set()
         """Copied batches that found no memory."""
         self.varied = 0
         self.tuning = Tuning()

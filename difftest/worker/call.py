@@ -175,7 +175,8 @@ class Call:
     @contextmanager
     def reweighted(self, turn: int = 0) -> Iterator[None]:
         """Meanwhile the same buffers hold inputs that give other weights. A callable from set-up is kept."""
-        original, case = self._given, self.case.replace(seed=(self.case.seed + turn) % 2**32) if turn else self.case
+        original = self._given
+        case = self.case.replace(seed=(self.case.seed + turn) % 2**32) if turn else self.case
         self._rewrite(self.case, self.numerics.reweighted(case, original, thoroughly=not self.has_set_up))
         yield
         self._rewrite(self.case, original)
