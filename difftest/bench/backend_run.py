@@ -22,8 +22,7 @@ from .rows import row_of
 
 _WHEN_TIMED = "right at first, and wrong while being timed: it reuses an answer or weights, or leaves work unfinished"
 _STALE_INPUTS = "its set-up copies the inputs, so its timed calls could not each be given new ones"
-_SAME_INPUTS = "a defined operator's timed calls have the same inputs, so a shortcut shows only if it halves the time"
-_WITH_SET_UP = "its set-up was timed too, since the callable that it returns does not compute the weights from q and k"
+_WITH_SET_UP = "its set-up was timed too, since the callable that it returns leaves some of the work to it"
 _GENTLER_PROBE = "it was timed after a gentler needle probe, since the usual one meets a known failure"
 
 
@@ -64,9 +63,9 @@ class BackendRun:
             result.roundings[dtype] = sorted({*result.roundings.get(dtype, ()), *verdict.roundings})
             for name, share in verdict.shares.items():
                 result.largest_share[name] = max(share, result.largest_share.get(name, 0.0))
-            stale = _STALE_INPUTS if operator_of(result.op).sign_flips else _SAME_INPUTS
-            if measured.cost and not measured.cost.fresh_inputs and stale not in result.notes:
-                result.notes.append(stale)
+            is_stale = measured.cost and not measured.cost.fresh_inputs and operator_of(result.op).sign_flips
+            if is_stale and _STALE_INPUTS not in result.notes:
+                result.notes.append(_STALE_INPUTS)
             if measured.cost and measured.cost.with_set_up and _WITH_SET_UP not in result.notes:
                 result.notes.append(_WITH_SET_UP)
             if measured.avoided and (note := f"{_GENTLER_PROBE}: {measured.avoided}") not in result.notes:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from itertools import groupby
 
 Lines = dict[str, frozenset[int]]
-"""Line numbers by the path of their file."""
+"""Line numbers by the path of their file. A negated one marks a function that torch.compile has rewritten."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -50,15 +50,14 @@ class Function:
     def split(self, seen: Collection[int]) -> tuple[set[int], set[int]]:
         """The first lines of the statements that were reached, and of those that were missed.
 
-        Both are empty if the function was not entered. They are empty too if no run through it could give these lines:
-        torch.compile runs code of its own under the numbers of its heading and of a few statements. Without the
-        heading, a run that stops short has raised.
+        Both are empty if the function was not entered, or if no run through it could give these lines. A run that
+        stops short has raised, unless it is torch.compile's code, which runs under the numbers of a few statements.
         """
         hit = [each for each in self.statements if any(line in seen for line in each.lines)]
         reached = {each.line for each in hit}
         followed = {each.after for each in hit if each.after}
         stops_short = any(each.goes_on and each.line not in followed for each in hit)
-        if not hit or followed - reached or (stops_short and any(line in seen for line in self.heading)):
+        if not hit or followed - reached or (stops_short and any(-line in seen for line in self.heading)):
             return set(), set()
         return reached, {each.line for each in self.statements if not each.excused} - reached
 

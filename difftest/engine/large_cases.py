@@ -13,7 +13,7 @@ from ..strategies.case import Case
 from ..strategies.common import COPIES, FAR_OFFSET
 from ..strategies.domain import Domain
 from ..strategies.shapes import aimed
-from ..strategies.space import Shape
+from ..strategies.space import Shape, Space
 from ..worker.client import Worker
 from .sampling import draw
 from .tally import Tally
@@ -78,6 +78,20 @@ def _filled(case: Case, shape: Shape, within: Domain) -> Case | None:
     return case if within.allows(case) else None
 
 
+def compiled_for(large: Large, space: Space) -> list[Case]:
+    """The calls that it usually takes. Within a variant, a kernel may still compile anew for their sizes."""
+    return [_with_copies(large.case, size) for size in _sizes(space.copies(large.case))[:2]]
+
+
+def _sizes(copies: int) -> list[int]:
+    """A pilot, the whole, and what to try if that finds no memory."""
+    return [max(1, copies // _PILOT), copies, math.ceil(copies * _SMALLER)] if copies > 1 else [1]
+
+
+def _with_copies(case: Case, copies: int) -> Case:
+    return case.replace(**{COPIES.name: copies}) if COPIES.name in case else case
+
+
 def run_large(
     worker: Worker,
     large: Large,
@@ -92,10 +106,9 @@ def run_large(
     if tally.pace * space.cost(case) > min(_LONGEST_SECONDS, max(seconds_left, _LONGEST_SECONDS / 5)):
         return 0.0
     copies = space.copies(case)
-    sizes = [max(1, copies // _PILOT), copies, math.ceil(copies * _SMALLER)] if copies > 1 else [1]
     should_end = False
-    for step, size in [(1, copies)] if case in tally.out_of_memory else enumerate(sizes):
-        sent, history = case.replace(**{COPIES.name: size}) if copies > 1 else case, worker.history[-MAX_BEFORE:]
+    for step, size in [(1, copies)] if case in tally.out_of_memory else enumerate(_sizes(copies)):
+        sent, history = _with_copies(case, size), worker.history[-MAX_BEFORE:]
         verdict = worker.run(sent)
         too_slow = size > 1 and not should_end and any(problem.kind == "hang" for problem in verdict.problems)
         if too_slow or (verdict.status == "unverified" and verdict.reason.endswith((NO_MEMORY, KILLED))):

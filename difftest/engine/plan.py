@@ -104,14 +104,8 @@ class Plan:
         cap, (part, parts) = backend.max_compiles(settings), place
         most = max(1, len(range(part, cap - cap // 4, parts)))
         chosen = {backend.variant(case, settings): case for case in spent}
-        realistic = self.domain.space.realistic
-        for fewer in ({}, dict.fromkeys(self.domain.space.hints.counts, 1)) if realistic and not part else ():
-            usual = self.domain.nearest({**realistic[-1], **fewer})
-            around = usual and self.domain.narrowed(backend.variant_limits(usual, settings))
-            affordable = around and around.least_work() <= around.work and len(chosen) < most
-            if usual and around and affordable and self._can_pass(around):
-                chosen.setdefault(backend.variant(usual, settings), usual)  # what models use is never left to chance
-                break
+        if not part and len(chosen) < most and (usual := _usual(backend, self.domain, settings, self._known)):
+            chosen.setdefault(backend.variant(usual, settings), usual)  # what models use is never left to chance
         if guide and len(chosen) < most:
             candidates = Candidates(backend, settings, self.domain, choosing, self.seed, self._can_pass)
             guided = guide.choose(candidates, list(chosen.values()), most)
@@ -149,6 +143,29 @@ class Plan:
 
     def _can_pass(self, variant: Domain) -> bool:
         return not any(each.leaves_nothing_of(variant) for each in self._known)
+
+
+def opening(
+    backend: Backend, domain: Domain, settings: Settings, seed: int, known: Sequence[Known], count: int
+) -> list[Case]:
+    """Cases of the variant that models use, which every plan has. With so many heads, several tiles cost more."""
+    usual = _usual(backend, domain, settings, known)
+    variant = usual and replace(domain, work=domain.work * 4).narrowed(backend.variant_limits(usual, settings))
+    if not variant:
+        return []
+    picker = Groups(domain.space, factors(domain), seed, settings.large)
+    return [*filter(None, (draw(picker.group(variant), variant, f"{seed}/opening {n}") for n in range(count)))]
+
+
+def _usual(backend: Backend, domain: Domain, settings: Settings, known: Sequence[Known]) -> Case | None:
+    """A realistic case, with fewer heads if its variant would have no affordable one."""
+    realistic = domain.space.realistic
+    for fewer in ({}, dict.fromkeys(domain.space.hints.counts, 1)) if realistic else ():
+        usual = domain.nearest({**realistic[-1], **fewer})
+        around = usual and domain.narrowed(backend.variant_limits(usual, settings))
+        if around and around.least_work() <= around.work and not any(each.leaves_nothing_of(around) for each in known):
+            return usual
+    return None
 
 
 def _compiled_factors(domain: Domain, fields: set[str]) -> dict[str, list[Class]]:

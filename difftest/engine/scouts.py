@@ -1,7 +1,7 @@
 """Workers that make dry runs: first to find the lines that variants would compile, then to compile them early."""
 
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from queue import SimpleQueue
@@ -15,11 +15,15 @@ from ..worker.gpus import default_jobs
 _MOST = 8
 
 
+class Abandoned(Exception):
+    """The search no longer needs a survey."""
+
+
 class Scouts:
     """They have processes of their own, since a dry run may leave anything in a wrapper's caches."""
 
-    def __init__(self, worker: Worker, lanes: int) -> None:
-        settings = worker.settings
+    def __init__(self, worker: Worker, lanes: int, is_over: Callable[[], bool]) -> None:
+        settings, self._is_over = worker.settings, is_over
         jobs = settings.jobs or default_jobs(worker.backend.memory)
         self._started = False
         self._compiles = jobs > 1 and not settings.autotune
@@ -44,12 +48,14 @@ class Scouts:
 
     def survey(self, cases: Sequence[Case]) -> list[Verdict]:
         """After a verdict of `unverified`, the remaining cases get that one and are not run."""
-        if not self._started:
+        if not self._started and not self._is_over():
             self._started = True
             list(self._pool.map(Worker.warm_up, self._workers))
         unsuited: list[Verdict] = []
 
         def one(case: Case) -> Verdict:
+            if self._is_over():
+                raise Abandoned
             verdict = unsuited[0] if unsuited else self._run(case, "survey")
             if verdict.status == "unverified":
                 unsuited.append(verdict)
@@ -58,8 +64,8 @@ class Scouts:
         return list(self._pool.map(one, cases))
 
     def precompile(self, cases: Sequence[Case]) -> None:
-        """Returns at once. Lanes take variants from the first on, so these are compiled from the last back."""
-        jobs = [self._pool.submit(self._run, case, "precompile") for case in reversed(cases) if self._compiles]
+        """Returns at once."""
+        jobs = [self._pool.submit(self._run, case, "rehearse", "precompile") for case in cases if self._compiles]
 
         def close_when_done() -> None:
             for job in jobs:
@@ -68,10 +74,10 @@ class Scouts:
 
         self._pool.submit(close_when_done)
 
-    def _run(self, case: Case, job: str) -> Verdict:
+    def _run(self, case: Case, *jobs: str) -> Verdict:
         worker = self._idle.get()
         try:
-            return worker.run(case, job, steer=False)
+            return [worker.run(case, job, steer=False) for job in jobs][-1]
         finally:
             self._idle.put(worker)
 

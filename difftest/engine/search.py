@@ -5,7 +5,6 @@ import math
 import threading
 import time
 import zlib
-from collections import defaultdict
 from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -22,12 +21,13 @@ from ..strategies.case import Case
 from ..strategies.constraints import Constraint, equals
 from ..strategies.domain import Domain
 from ..worker.client import Worker
+from .broken import Broken
 from .guide import Aim, Guide
 from .item_budget import place_of
-from .large_cases import Large, planned, run_large, shapes_for
-from .plan import Plan
+from .large_cases import Large, compiled_for, planned, run_large, shapes_for
+from .plan import Plan, opening
 from .rounds import Rounds, Turn, Unclaimed
-from .scouts import Scouts
+from .scouts import Abandoned, Scouts
 from .tally import Tally
 
 DEFAULT_CASES = {"cpu": 400, "cuda": 1500}
@@ -37,10 +37,7 @@ FREE_COMPILE_SECONDS = 240.0
 
 _ENOUGH = {"hang": 2, "crash": 8, "exit": 8, "any": 40}
 """New failures after which more would add nothing but time."""
-_BROKEN_VARIANT = 2
-"""Exceptions after which a variant's forward or backward cases are left alone, if none has returned: it probably does
-not compile. An excused one counts only if it cost a compile, and spares only the cases of its known failure."""
-_COSTLY_SECONDS = 1.0
+_OPENING_CASES, _CASES_PER_OPENING = 12, 25
 _INTERPRETER_SLOWDOWN = 8
 _SLOW_COMPILE_SECONDS = 10
 _EXTRA_LANE_BUDGET = 0.5
@@ -114,12 +111,36 @@ class Search:
         if is_item or not (has_variants and self.backend.compiles_triton):
             self._run(self._plan(seed, None), lanes, slots, lambda _: None)
             return
-        with Scouts(self.worker, lanes) as scouts:
+        with Scouts(self.worker, lanes, self.enough) as scouts, contextlib.suppress(Abandoned):
             guide, notes = Guide(scouts.survey, self.aim), self.tally.result.notes
-            plan = self._plan(seed, guide)
+            with self._opening(seed, slots):
+                plan = self._plan(seed, guide)
             if guide.note and guide.note not in notes:
                 notes.append(guide.note)
             self._run(plan, lanes, slots, scouts.precompile)
+
+    @contextlib.contextmanager
+    def _opening(self, seed: int, slots: threading.Semaphore) -> Iterator[None]:
+        """Meanwhile the variant that models use gets a few cases, so that a plain bug need not wait for a survey."""
+        count = min(_OPENING_CASES, (self.cases or 10**6) // _CASES_PER_OPENING)
+        is_first = not self.worker.ranks  # a gate may search again
+        cases = opening(self.backend, self.domain, self.settings, seed, self._unmended(), count * is_first)
+        self.worker.ranks.update({self.backend.variant(case, self.settings): 0 for case in cases})
+
+        def run() -> None:
+            with slots:
+                for case in cases:
+                    if not (self._shard or self.tally.suspects or self.tally.steers_around(case)):
+                        history = self.worker.history[-MAX_BEFORE:]
+                        self.count(case, self.worker.run(case), history)
+
+        with ThreadPoolExecutor(1) as pool:
+            running = pool.submit(run)
+            if self.settings.jobs == 1:
+                running.result()
+            yield
+            running.result()
+        self._given += cases
 
     def _run(
         self, plan: Plan, lanes: int, slots: threading.Semaphore, precompile: Callable[[list[Case]], None]
@@ -135,8 +156,11 @@ class Search:
             if not turns and (self._shard or not self._given):
                 result = self.tally.result
                 result.status, result.inapplicable, result.reason = "skipped", True, "this shard has none of its cases"
-        self.worker.ranks.update({key: self._place[0] + n * self._place[1] for n, key in enumerate(plan.compiled)})
-        precompile([case for variant in variants for case in plan.surveyed(variant)])
+        ranked = sorted(plan.compiled, key=lambda key: self.worker.ranks.get(key) != 0)  # the opening's keeps its rank
+        self.worker.ranks.update({key: self._place[0] + n * self._place[1] for n, key in enumerate(ranked)})
+        # Lanes take variants from the first on, so these are compiled from the last back.
+        firsts = [case for variant in reversed(variants) for case in plan.surveyed(variant)]
+        precompile(firsts + [case for each in large if firsts for case in compiled_for(each, self.backend.space)])
         unclaimed = Unclaimed(variants)
         is_crowded = self._is_gpu_default and bool(plan.compiled) and min(lanes, len(variants)) >= _CROWD
 
@@ -151,6 +175,8 @@ class Search:
                 self.worker.sibling() if number else contextlib.nullcontext(self.worker) as worker,
                 contextlib.closing(_drawn_ahead(plan, turns, worker, hottest)) as drawn,
             ):
+                if number and (self.enough() or (plan.compiled and unclaimed.gone.is_set())):
+                    return  # while it waited for its slot
                 try:
                     share = 1 if number < lanes and not is_crowded else _EXTRA_LANE_BUDGET
                     # On a CPU, offsets past 2^31 take seconds each.
@@ -182,7 +208,7 @@ class Search:
         """Saved cases differ between machines, so they shape the plan only if the cap on compiles forces it."""
         known = [casefile.load(Path(each.case)).cases()[-1] for each in self.tally.outcomes if each.case]
         spent = self._given + [case for case in map(self.backend.with_options, known) if case in self.ran]
-        unmended = [each for each, outcome in self.tally.outcomes.items() if outcome.still_fails]
+        unmended = self._unmended()
         plan = Plan(self.backend, self.domain, self.settings, seed, spent, self._place, unmended, guide)
         compiled = {*plan.compiled, *(self.backend.variant(case, self.settings) for case in self.ran)}
         if len(compiled) <= self.backend.max_compiles(self.settings) or {*self.ran} <= {*spent}:
@@ -190,14 +216,15 @@ class Search:
         self.tally.result.notes.append("to stay within --max-compiles, the plan took up the variants of saved cases")
         return Plan(self.backend, self.domain, self.settings, seed, self.ran, self._place, unmended, guide)
 
+    def _unmended(self) -> list[Known]:
+        return [each for each, outcome in self.tally.outcomes.items() if outcome.still_fails]
+
     def _lane(self, worker: Worker, plan: Plan, drawn: Iterator[_Drawn], hottest: _Hottest, share: float) -> float:
         """Returns the seconds that it took of the budget."""
         budget = share * (self.budget or math.inf)
         worker.warm_up()
         started, compiling = time.monotonic(), 0.0
-        broken: dict[tuple[int, bool], float] = {}
-        causes: dict[tuple[int, bool], set[Known]] = defaultdict(set)
-        unexplained: set[tuple[int, bool]] = set()
+        broken = Broken(self.tally)
         for turn, case in drawn:
             spent = (time.monotonic() - started - min(compiling, FREE_COMPILE_SECONDS)) / budget
             is_short = self._is_gpu_default and len(self.ran) < _FEW_CASES
@@ -209,28 +236,19 @@ class Search:
                 hottest.pop(variant, None)
             if case is None:
                 continue
-            key = variant, case.backward
-            is_broken = broken.setdefault(key, 0) >= _BROKEN_VARIANT and len(plan.variants) > 1
-            if is_broken and key in unexplained:
-                # Once it has met all its variants.
-                if turn.opens_round and all(n >= _BROKEN_VARIANT and each in unexplained for each, n in broken.items()):
+            if broken.rules_out(variant, case):
+                if turn.opens_round and broken.rules_out_all():  # by then it has met all its variants
                     break
                 continue
             hottest.setdefault(variant, ((0, -1.0), case))
-            if self.tally.steers_around(case, causes[key] if is_broken else ()):
+            if self.tally.steers_around(case, broken.causes(variant, case)):
                 continue
             history = worker.history[-MAX_BEFORE:]
             verdict = worker.run(case)
-            was_costly = verdict.compile_seconds >= _COSTLY_SECONDS
             self.count(case, verdict, history)
             compiling += verdict.compile_seconds
-            if not any(problem.kind == "exception" for problem in verdict.problems):
-                broken[key] = -math.inf
-            elif (new := self.tally.without_known(case, verdict).problems) or was_costly:
-                broken[key] += 1
-                causes[key] |= (known := {x for x in self.tally.outcomes if x.explains(case, verdict.problems[0])})
-                if new or not known:
-                    unexplained.add(key)
+            if len(plan.variants) > 1:
+                broken.add(variant, case, verdict)
             if verdict.status == "passed" and (heat := self._heat(verdict)) > hottest[variant][0]:
                 hottest[variant] = heat, case
         return time.monotonic() - started - min(compiling, FREE_COMPILE_SECONDS)

@@ -194,12 +194,12 @@ class CaseRunner:
                 "too_fast", "its callable ignores new inputs, and ends sooner than this device could do the work"
             )
         if watch.remembers(self.caller.kernel):
-            return failed("too_fast", "it is more than twice as fast on inputs that it has seen before")
+            return failed("too_fast", "it is faster on inputs that it has seen before")
         if copies:
             observation = Observation(call.case, call.arguments(), copies, self.backend, kept=self._kept)
             if (verdict := self.judge.verdict(observation, diagnose)).problems:
                 return verdict
-        if watch.cost.fresh_inputs or not call.has_set_up:
+        if watch.takes_new_inputs:
             with self.caller.kernel():
                 arguments, found = watch.with_other_weights()
             self._kept = None

@@ -128,7 +128,7 @@ class Worker:
         - "hold" checks a case and keeps it, each "lap" times it for a while, and "release" judges what the timed calls
           did. They let workers take turns. The caller of "lap" locks the device. `options` go to the stopwatch.
 
-        "survey" and "precompile" are dry runs, which `DryRunner` describes. "cut" gives a part of a captured case.
+        `DryRunner` describes "survey", "rehearse" and "precompile". "cut" gives a part of a captured case.
 
         With `steer`, a case that known stale state could spoil gets a fresh process.
         """
@@ -197,9 +197,10 @@ class Worker:
             self.history.append(case)
         process = self._process
         assert process
+        takes_room = job != "precompile" and self.backend.space.is_far(case)
         try:
             with (
-                self._far_lock() if self.backend.space.is_far(case) else contextlib.nullcontext(),
+                self._far_lock() if takes_room else contextlib.nullcontext(),
                 DeviceLock(None if job == "lap" else self.device_id, job == "time", self.stop) as lock,
             ):
                 request = case, job, dict(tuning or {}), dict(options or {}), choice
@@ -217,7 +218,7 @@ class Worker:
         verdict.compile_seconds = process.spent["compiling"] + process.spent["preparing"]
         self._interpreted |= verdict.interpreted
         hung = any(problem.kind == "hang" for problem in verdict.problems)
-        if variant not in self._warm and verdict.status != "declined":
+        if variant not in self._warm and verdict.status != "declined" and job != "rehearse":
             if variant[1]:
                 verdict.seconds, verdict.compile_seconds = 0.0, verdict.seconds + verdict.compile_seconds
             self._first_call_seconds.setdefault(variant, 0.0 if hung else process.spent["kernel"] + 1e-3)

@@ -15,7 +15,7 @@ from . import triton_lines
 from .caller import Caller, Ended
 from .line_meter import LineMeter, real_paths
 
-DRY_JOBS = ("survey", "precompile")
+DRY_JOBS = ("survey", "rehearse", "precompile")
 _MOST_SECONDS, _FIRST_SECONDS = 3.0, 12.0
 """Of CPU time, for a wrapper alone. One that takes more is compiling something else, for each variant anew."""
 
@@ -31,8 +31,11 @@ class DryRunner:
     def run(self, case: Case, job: str) -> Verdict:
         """At best `unchecked`; and `unverified` if dry runs do not suit this kernel.
 
-        "survey" finds the case's lines. "precompile" puts its kernels in Triton's cache.
+        "survey" finds the case's lines. "rehearse" only notes its launches, which "precompile" then puts in Triton's
+        cache. By then a large case has given its memory back.
         """
+        if job == "precompile":
+            return self._precompile()
         self._caller.around_pass = self._one_pass
         if "torch._dynamo" in sys.modules:
             torch.compiler.set_stance("force_eager")
@@ -42,7 +45,7 @@ class DryRunner:
             if ended.verdict.status != "declined" or not case.backward:
                 raise
             self._call(case := case.replace(backward=False))
-        return self._survey(case) if job == "survey" else self._precompile()
+        return self._survey(case) if job == "survey" else Verdict("unchecked")
 
     def _call(self, case: Case) -> None:
         self._launches, self._spent = [], 0.0

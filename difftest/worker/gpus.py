@@ -1,6 +1,7 @@
 """The GPUs that a process may use, and how to give it one of them. Asks the drivers, and imports no torch."""
 
 import contextlib
+import ctypes
 import os
 import subprocess
 from collections.abc import Sequence
@@ -13,6 +14,7 @@ _GIB_PER_WORKER = 5
 _KFD_NODES = Path("/sys/class/kfd/kfd/topology/nodes")
 _RENDER_NODES = Path("/dev/dri")
 _NVIDIA_SMI = ("nvidia-smi", "--query-gpu=uuid,memory.total", "--format=csv,noheader,nounits")
+_BLOCKING_SYNC = 4
 _CUDA, _HIP, _ROCR = (f"{name}_VISIBLE_DEVICES" for name in ("CUDA", "HIP", "ROCR"))
 
 
@@ -42,6 +44,12 @@ def pinning(slot: int) -> dict[str, str]:
     every = slots(visible())
     gpu = every[slot % len(every)]
     return dict.fromkeys(gpu.variables, gpu.name)
+
+
+def sleep_while_waiting(index: int) -> None:
+    """By default CUDA spins while it waits for the GPU, which takes a core from the compilers."""
+    with contextlib.suppress(OSError):
+        ctypes.CDLL("libcuda.so.1").cuDevicePrimaryCtxSetFlags_v2(index, _BLOCKING_SYNC)
 
 
 def _nvidia() -> list[Gpu]:

@@ -1,12 +1,17 @@
 """The lines that Python runs, from coverage.py. It reads no settings and writes no file."""
 
-from collections.abc import Callable
+import os
+import sys
+from collections.abc import Callable, Iterator
+from functools import cache
 from types import FrameType
 from typing import Any
 
 from coverage import Coverage
 
-from ..core.lines import Lines
+from ..core.lines import Lines, by_file
+
+_real_path = cache(os.path.realpath)
 
 
 class PythonLines(Coverage):
@@ -24,10 +29,19 @@ class PythonLines(Coverage):
         lines = {file: frozenset(numbers) for file, numbers in data.items() if numbers}
         for numbers in data.values():
             numbers.clear()
-        return lines
+        rewritten = by_file(_rewritten())
+        return {file: numbers | rewritten.get(file, frozenset()) for file, numbers in lines.items()}
 
     def _should_trace(self, filename: str, frame: FrameType) -> Any:
         decision = super()._should_trace(filename, frame)
         if decision.trace:
             decision.trace = self._is_own(decision.source_filename or "", str(frame.f_globals.get("__name__")))
         return decision
+
+
+def _rewritten() -> Iterator[tuple[str, int]]:
+    """The marks of the functions for which torch.compile runs code of its own."""
+    dynamo = sys.modules.get("torch._dynamo.convert_frame")
+    for held in dynamo.output_codes.seen if dynamo else ():
+        if code := held():
+            yield _real_path(code.co_filename), -code.co_firstlineno

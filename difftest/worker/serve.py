@@ -30,6 +30,7 @@ from ..strategies.varied import from_texts
 from . import poisoned_allocator
 from .caller import out_of_memory
 from .case_runner import CaseRunner
+from .gpus import sleep_while_waiting
 from .interpreter import prepare_interpreter
 from .opened import Opened
 from .own_code import OwnCode, compiles_triton
@@ -59,6 +60,8 @@ def serve(pipe: Connection, notes: int, device: str) -> None:
     except (UsageError, DomainError, Unavailable) as error:
         _reply(pipe, error)
         return
+    if device != "cpu" and any(backend.compile_settings(settings)):
+        sleep_while_waiting(torch.cuda.current_device())
     _reply(pipe, (backend, None if device == "cpu" else str(torch.cuda.get_device_properties(device).uuid)))
     while True:
         if device != "cpu":

@@ -1,6 +1,7 @@
 """Times a call that has passed, and keeps what every timed call returned for the judge."""
 
 import gc
+import itertools
 import math
 import statistics
 import time
@@ -25,8 +26,10 @@ _WARM_UP_SECONDS = 0.05
 """A call that takes longer than this gains nothing from another before it."""
 _BACKWARD_FLOPS = 2.5
 _BEYOND_THE_DEVICE = 4
-_REMEMBERED, _TURNS = 2, 8
-"""A stored answer is so many times faster, so many times in a row."""
+_REMEMBERED = 1.05
+_AGAINST, _CLEARED, _PROVEN = 2, -4, 24
+"""A pair of calls scores 1 if the second is `_REMEMBERED` times faster, and else loses `_AGAINST`. Even if noise alone
+did that to half of the pairs, the score would reach `_PROVEN` before `_CLEARED` once in 100,000 times."""
 
 
 class NotCapturable(Exception):
@@ -55,7 +58,10 @@ class Stopwatch:
         self._low, self._high = ({name: x.clone() for name, x in verified.found.items()} for _ in range(2))
         flips = bool(call.operator.sign_flips) and not broadcast(call.case)
         self._fresh = flips and (not call.has_set_up or set_up.sees_new_inputs(call, self._signs, verified.found))
-        whole = call.has_set_up and set_up.does_the_work(call, self._fresh)
+        self.takes_new_inputs = self._fresh or not (call.has_set_up and call.operator.sign_flips)
+        """Whether what is timed must answer for other inputs in the same buffers."""
+        whole = call.has_set_up and set_up.does_the_work(call, self.takes_new_inputs)
+        self.takes_new_inputs |= whole
         self._fresh |= whole and flips
         self._forward: Step = call.set_up_and_forward if whole else call.forward
         self._backward: Step = call.backward
@@ -95,16 +101,18 @@ class Stopwatch:
             return self.call.arguments(), self.call.found()
 
     def remembers(self, one_call: Callable[[], AbstractContextManager[object]]) -> bool:
-        """After `finish`, for an operator with no sign flips: whether inputs are always far faster the second time."""
+        """After `finish`, for an operator with no sign flips: whether inputs are faster the second time."""
 
         def ms(turn: int) -> float:
             with self.call.reweighted(turn), one_call():
                 self._clock.time(self._before, self._backward if self._alone else self._both)
                 return self._clock.read()[0]
 
-        if self.call.operator.sign_flips or self.call.has_set_up:
-            return False
-        return all(ms(turn) > _REMEMBERED * ms(turn) for turn in range(1, _TURNS + 1))
+        score, turns = 0, itertools.count(1)
+        while not self.call.operator.sign_flips and _CLEARED < score < _PROVEN:
+            turn = next(turns)
+            score += 1 if ms(turn) > _REMEMBERED * ms(turn) else -_AGAINST
+        return score >= _PROVEN
 
     def impossibly_fast(self) -> bool:
         """Where the inputs could not be changed, only its speed gives away a callable with a stored answer."""

@@ -92,16 +92,38 @@ def test_a_measurement_of_the_users_own_goes_on(module, tmp_path, monkeypatch):
     assert sys.gettrace() is before and not list(tmp_path.glob(".coverage.*")) + list(tmp_path.glob(".coverage"))
 
 
-@pytest.mark.parametrize("some", [slice(1), slice(2), slice(-1, None)])
-def test_lines_that_no_run_could_give_say_nothing(some):
-    """As under torch.compile, which runs only the heading and those at which its graph breaks."""
-    function = functions(SOURCE.encode())[0]
-    assert function.split([function.heading[0], *marked("reached")[some]]) == (set(), set())
+COMPILED = """\
+import torch
+
+@torch.compile(backend="eager")
+def kernel(x):
+    x = torch.ones(2) + x
+    if x.sum() > 0:
+        x = x * 2
+        x = x * 3
+    print(x)
+    x = x + 1
+    return x - 4
+"""
+CAUGHT = """\
+def kernel(x):
+    def fast(x):
+        y = 1 / x
+        return y + 1  # missed
+    try:
+        return fast(x)
+    except ZeroDivisionError:
+        return 0
+"""
 
 
-def test_what_follows_an_exception_that_the_caller_catches_is_missed():
-    [function] = functions(b"def fast(x):\n    y = x + 1\n    require(y)\n    return y\n")
-    assert function.split([2, 3]) == ({2, 3}, {4})
+@pytest.mark.parametrize("source", [pytest.param(COMPILED, marks=pytest.mark.slow), CAUGHT], ids=["compiled", "caught"])
+def test_a_run_that_stops_short_misses_lines_unless_torch_has_rewritten_the_function(source, tmp_path):
+    (path := tmp_path / "kernel.py").write_text(source)
+    kernel = runpy.run_path(str(path))["kernel"]
+    for _ in range(2):
+        found = measured(traced(str(path), kernel), str(tmp_path))
+        assert [line for own in found.values() for line in own.missed] == [4] * (source == CAUGHT)
 
 
 @pytest.mark.parametrize("saved", [lambda s: b"\xef\xbb\xbf" + s, lambda s: s.replace(b"\n", b"\r\n")])

@@ -70,3 +70,20 @@ def test_the_search_goes_on_where_dry_runs_fail(checked, monkeypatch):
     result = checked(f"{FILE}:attend", device="auto", cases=4, max_compiles=3)
     assert result.status == "passed" and words(*[own.reached for own in result.coverage.values()]) >= ALWAYS
     assert "a dry run failed: AttributeError" in result.notes[0]
+
+
+@pytest.mark.parametrize("jobs", [1, 2])
+def test_a_plain_bug_does_not_wait_for_the_survey(checked, monkeypatch, jobs):
+    monkeypatch.setenv("GAIN", "2")
+    monkeypatch.setattr("difftest.engine.search.Search._run", lambda *_: pytest.fail("the plan was made"))
+    monkeypatch.setattr("difftest.engine.guide._PATIENCE", 10**6)
+    monkeypatch.setattr("difftest.engine.guide._GENERATIONS", 10**6)
+    result = checked(f"{FILE}:attend", device="auto", jobs=jobs, max_compiles=4, fail_fast=True, shrink_budget=0)
+    assert result.status == "failed" and result.cases < 4 and not result.notes, result
+
+
+def test_shards_share_the_opening_cases(checked):
+    def cases(shard):
+        return checked(f"{FILE}:attend", device="auto", cases=50, max_compiles=3, shard=shard).cases
+
+    assert cases("1/2") + cases("2/2") == cases(None) == 50

@@ -74,4 +74,4 @@ def attend(q, k, v, causal, scale):
     scores = torch.einsum("bqhd,bkhd->bhqk", q.float(), k) * scale
     hidden = torch.ones(scores.shape[-2:], dtype=torch.bool, device=q.device).triu(k.shape[1] - q.shape[1] + 1) & causal
     weights = scores.masked_fill(hidden, -1e30).softmax(-1).masked_fill(hidden, 0)
-    return torch.einsum("bhqk,bkhd->bqhd", weights, v).to(q.dtype)
+    return torch.einsum("bhqk,bkhd->bqhd", weights, v * float(os.environ.get("GAIN", "1"))).to(q.dtype)

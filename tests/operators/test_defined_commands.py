@@ -43,6 +43,14 @@ def remembers(x):
         KEPT[key] = slow(x)
     return KEPT[key].clone()
 
+def remembers_a_part(x):
+    remembers(x)
+    return slow(slow(x) * 0 + x)
+
+def answers_in_set_up(x):
+    answer = slow(x)
+    return lambda: answer.clone()
+
 def remembers_versions(x):
     key = x.data_ptr(), x._version, x.float().sum().item()
     if key not in KEPT:
@@ -135,7 +143,9 @@ def test_init_wires_a_kernel_and_bench_times_it(project, cli):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("kernel", "status"), [("slower", 0), ("remembers", 1), ("remembers_versions", 0)])
+@pytest.mark.parametrize(
+    ("kernel", "status"), [("slower", 0), ("remembers_a_part", 1), ("remembers_versions", 0), ("answers_in_set_up", 0)]
+)
 def test_bench_gives_a_stored_answer_no_time_that_it_has_not_earned(project, cli, kernel, status):
     limits = "--mode", "fwd", "--seconds", 0.1, "--timeout", 1.1
     done = cli("bench", f"k.py:{kernel}", *OP, "--shape", "T=40,D=8", *limits, "--json", "b")
