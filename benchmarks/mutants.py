@@ -3,17 +3,19 @@
     python benchmarks/mutants.py examples flash_attention.py --json mutants.jsonl \\
         --check "examples/flash_attention.py:flash_attention --op attention"
     python benchmarks/mutants.py ~/flash-linear-attention 'fla/ops/kda/*.py' --count 60 --jobs 4 --json kda.jsonl \\
-        --check "fla.chunk fla.chunk_fused --jobs 4" --tests "python -m pytest -x tests/ops/test_kda.py"
+        --check "fla.chunk fla.chunk_fused" --tests "python -m pytest -x tests/ops/test_kda.py"
+
+The check runs once, on the unchanged files. Each mutant then gets those of its passing cases that reached the mutated
+statement, with the same autotuner configurations. A mutant that does not compile is replaced by the next.
 
 ROOT is never changed. Each command runs in a copy of it, which is first on PYTHONPATH; or, if ROOT is a package, in the
 folder that holds the copy. All share Triton's cache. Run it again to go on after an interruption, or to add mutants.
-A mutant that does not compile is replaced by the next. One on a line that the check of the unchanged files did not
-reach is counted as a survivor, with no check of its own.
 """
 
 import argparse
 import json
 import os
+import pickle
 import shlex
 import shutil
 import signal
@@ -30,6 +32,7 @@ from pathlib import Path
 from typing import Any
 
 from mutations import Mutant, drawn
+from recorded_check import Passed
 
 from difftest.core.lines import digest
 from difftest.core.statements import functions
@@ -39,8 +42,8 @@ Row = dict[str, Any]
 _COPIED_BYTES = 2**20
 """Larger files, such as compiled extensions, are linked."""
 _LEFT_OUT = shutil.ignore_patterns(".*", "__pycache__")
+_RECORDED_CHECK = sys.executable, "-P", str(Path(__file__).with_name("recorded_check.py"))
 _ENDINGS = {0: "survived", 1: "caught", None: "timed out"}
-"""Of difftest and of pytest alike. Any other status of difftest's has found no bug."""
 
 
 class Trials:
@@ -48,7 +51,8 @@ class Trials:
         self.root, self.sources, self.check, self.tests, self.timeout = root, sources, check, tests, timeout
         self.tests_survivors_only = False
         self.stop = threading.Event()
-        self._unchanged: list[Row] = []
+        self._package = root.name if (root / "__init__.py").exists() else ""
+        self.passed: list[Passed] = []
 
     def prepare(self) -> None:
         """Both must pass on the unchanged files, which fills the cache, and must fail if those cannot be imported."""
@@ -57,29 +61,39 @@ class Trials:
                 with self._copy(texts) as folder:
                     if (run(folder) == 0) != is_sound:
                         why = "did not pass on the unchanged files" if is_sound else "did not use the copy of ROOT"
-                        sys.exit(f"{(folder / 'log').read_text(errors='replace')[-3000:]}\n{name} {why}.")
-                    self._unchanged = _results(folder) or self._unchanged
+                        sys.exit(f"{_log(folder)[-3000:]}\n{name} {why}.")
 
     def row(self, mutant: Mutant) -> Row:
-        text, row = mutant.applied(self.sources[mutant.file]), asdict(mutant)
+        text, row, cases = mutant.applied(self.sources[mutant.file]), asdict(mutant), self.reaching(mutant)
         with self._copy({mutant.file: text}) as folder:
             started = time.monotonic()
-            row["reached"] = _was_reached(mutant.line, self.sources[mutant.file].encode(), self._unchanged)
-            row["difftest"] = _ENDINGS.get(self._check(folder), "unverified") if row["reached"] else "survived"
+            (folder / "cases").write_bytes(pickle.dumps(cases))
+            status = self._run([*_RECORDED_CHECK, "replay", str(folder / "cases")], folder)
+            said = _log(folder).strip().rpartition("\n")[2]
+            row["cases"], row["said"] = len(cases), said[:300]
+            row["difftest"] = (
+                _ENDINGS.get(status, "unverified") if said.startswith("case ") or not status else "unverified"
+            )
             row["difftest_seconds"] = round(time.monotonic() - started, 1)
-            failures = [failure for result in _results(folder) for failure in result["failures"]]
-            row["found"] = f"{failures[0]['kind']}: {failures[0]['message']}"[:300] if failures else ""
-            row["compiles"] = not any("CompilationError" in failure["message"] for failure in failures)
-            if self.tests and row["compiles"] and not (self.tests_survivors_only and failures):
+            row["compiles"], is_caught = "CompilationError" not in said, row["difftest"] == "caught"
+            if self.tests and row["compiles"] and not (self.tests_survivors_only and is_caught):
                 started = time.monotonic()
                 row["tests"] = _ENDINGS.get(self._test(folder), "caught")  # a crash is a failure too
                 row["tests_seconds"] = round(time.monotonic() - started, 1)
         return row
 
+    def reaching(self, mutant: Mutant) -> list[Passed]:
+        statements = (
+            each for function in functions(self.sources[mutant.file].encode()) for each in function.statements
+        )
+        lines = {line for each in statements if mutant.line in each.lines for line in each.lines}
+        file = os.path.join(self._package, mutant.file)
+        return [each for each in self.passed if not lines.isdisjoint(each["lines"].get(file, ()))]
+
     @contextmanager
     def _copy(self, texts: Mapping[str, str]) -> Iterator[Path]:
         with tempfile.TemporaryDirectory(prefix="mutant-") as scratch:
-            copy = Path(scratch, "work", self.root.name if (self.root / "__init__.py").exists() else "")
+            copy = Path(scratch, "work", self._package)
             shutil.copytree(
                 self.root, copy, ignore=_LEFT_OUT, copy_function=_copy_or_link, ignore_dangling_symlinks=True
             )
@@ -89,8 +103,10 @@ class Trials:
             yield Path(scratch)
 
     def _check(self, folder: Path) -> int | None:
-        outputs = ["--json", str(folder / "record.json"), "--out", str(folder / "out")]
-        return self._run([sys.executable, "-P", "-m", "difftest", "check", *self.check, *outputs], folder)
+        path = folder / "cases"
+        status = self._run([*_RECORDED_CHECK, "record", str(path), *self.check, "--out", str(folder / "out")], folder)
+        self.passed = pickle.loads(path.read_bytes()) if status == 0 else []
+        return status
 
     def _test(self, folder: Path) -> int | None:
         return self._run(["sh", "-c", self.tests], folder)
@@ -124,15 +140,8 @@ def _copy_or_link(source: str, copy: str) -> object:
     return shutil.copy(source, copy) if os.path.getsize(source) <= _COPIED_BYTES else os.symlink(source, copy)
 
 
-def _results(folder: Path) -> list[Row]:
-    record = folder / "record.json"
-    return json.loads(record.read_bytes())["results"] if record.exists() else []
-
-
-def _was_reached(line: int, source: bytes, results: Sequence[Row]) -> bool:
-    files = [own for result in results for own in result["coverage"].values() if own["digest"] == digest(source)]
-    firsts = {each.line for function in functions(source) for each in function.statements if line in each.lines}
-    return any(firsts & {*own["reached"]} for own in files)
+def _log(folder: Path) -> str:
+    return (folder / "log").read_text(errors="replace")
 
 
 def run(trials: Trials, order: Sequence[Mutant], count: int, jobs: int, journal: Path) -> list[Row]:
@@ -172,7 +181,7 @@ def _mutant_of(row: Row) -> Mutant:
 def _line(row: Row) -> str:
     if not row["compiles"]:
         return f"{row['file']}:{row['line']} {row['kind']}: does not compile"
-    unreached = "" if row["reached"] else " (the line was never reached)"
+    unreached = "" if row["cases"] else " (the line was never reached)"
     tests = f"; tests: {row['tests']}" if "tests" in row else ""
     return f"{row['file']}:{row['line']} {row['kind']}: difftest: {row['difftest']}{unreached}{tests}"
 

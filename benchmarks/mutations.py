@@ -66,7 +66,7 @@ def _edits(node: ast.AST, function: ast.FunctionDef) -> Iterator[Edit]:
             yield from (("mask", node, _atom(kept)) for kept in (left, right))
         case ast.BinOp(left=left, op=ast.Add() | ast.Sub() | ast.Mult()):
             yield "term", node, _atom(left)
-        case ast.AugAssign(target=target, value=value):
+        case ast.AugAssign(target=target, value=value) if not _is_argument(target, function):
             yield "assign", node, f"{ast.unparse(target)} = {ast.unparse(value)}"
         case ast.Attribute(value=module, attr="int64"):
             yield "int32", node, f"{ast.unparse(module)}.int32"
@@ -101,6 +101,11 @@ def _lookalikes(name: ast.Name, function: ast.FunctionDef) -> list[str]:
 @cache
 def _assigned(function: ast.FunctionDef) -> list[ast.Name]:
     return [node for node in ast.walk(function) if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)]
+
+
+def _is_argument(node: ast.expr, function: ast.FunctionDef) -> bool:
+    """Those that change are pointers, and a kernel whose pointer becomes a number does not compile."""
+    return any(ast.unparse(node) == each.arg for each in function.args.args) and "program_id" in ast.unparse(function)
 
 
 def _is_jit(function: ast.FunctionDef) -> bool:

@@ -133,6 +133,8 @@ class Shape:
     """The fields for which nearly is not enough."""
     fill: float = 0
     """If not 0, its batch is copied until its largest tensor has this share of 2^31 elements."""
+    filled: Callable[[Case], int] | None = None
+    """The elements of another tensor to measure that by."""
     label: str = ""
 
 

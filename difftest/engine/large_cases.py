@@ -74,7 +74,8 @@ def _filled(case: Case, shape: Shape, within: Domain) -> Case | None:
         return case
     if COPIES.name not in case:
         return None
-    case = case.replace(**{COPIES.name: math.ceil(shape.fill * FAR_OFFSET / within.space.elements(case))})
+    elements = shape.filled or within.space.elements
+    case = case.replace(**{COPIES.name: math.ceil(shape.fill * FAR_OFFSET / elements(case))})
     return case if within.allows(case) else None
 
 

@@ -54,6 +54,14 @@ FAR = (
         label="packed tensors",
     ),
     Shape(_SHORT, ("dtype",), needs=("seqlen", "head_dim", "backward"), fill=0.35, label="states of chunks"),
+    Shape(
+        {"varlen": True, "output_final_state": True, "initial_state": True} | _SHORT | {"seqlen": 3},
+        ("dtype",),
+        needs=("varlen", "seqlen"),
+        fill=1.02,
+        filled=lambda case: case.batch * case.v_heads * case.head_dim * case.head_dim_v,
+        label="states of packed sequences",
+    ),
     *far_layouts(
         _heads(4, 4, 128) | {"seqlen": 77, "batch": 3, "gates": "slow"},
         dict.fromkeys(("q", "k", "v", "g", "do", "out"), "seqlen"),

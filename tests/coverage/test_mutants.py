@@ -1,4 +1,4 @@
-"""benchmarks/mutants.py, with commands that cost nothing."""
+"""benchmarks/mutants.py."""
 
 import ast
 import importlib
@@ -11,6 +11,17 @@ import pytest
 
 ROOT = Path(__file__).parents[2]
 SOURCE = (ROOT / "examples" / "flash_attention.py").read_text()
+KERNEL = """\
+import torch
+
+def attend(q, k, v):
+    k, v = (x.repeat_interleave(q.shape[2] // k.shape[2], 2) for x in (k, v))
+    gain = 1
+    if q.ndim == 1:
+        gain = 1
+    out = torch.nn.functional.scaled_dot_product_attention(*(x.float().transpose(1, 2) for x in (q, k, v)))
+    return (gain * out).transpose(1, 2).to(q.dtype)
+"""
 
 
 @pytest.fixture
@@ -41,7 +52,7 @@ def test_a_run_goes_on_where_it_ended_and_replaces_what_does_not_compile(script,
     def row(mutant):
         tried.append(mutant)
         ending = "survived" if mutant == order[2] else "caught"
-        return asdict(mutant) | {"compiles": mutant != order[1], "difftest": ending, "reached": False}
+        return asdict(mutant) | {"compiles": mutant != order[1], "difftest": ending, "cases": 0}
 
     trials = SimpleNamespace(sources={}, check=[], tests="", prepare=lambda: None, row=row)
     script.run(trials, order, 2, 1, journal)
@@ -50,3 +61,18 @@ def test_a_run_goes_on_where_it_ended_and_replaces_what_does_not_compile(script,
     assert tried == order[:4]
     assert said[:2] == ["3 mutants compiled, and 1 did not", "difftest caught 2"]
     assert "never reached" in said[3] and said[5] == f"  + {order[2].after.strip()}"
+
+
+@pytest.mark.slow
+def test_a_mutant_gets_the_cases_that_reached_its_line(script, tmp_path):
+    (tmp_path / "k.py").write_text(source := KERNEL)
+    check = ["k.py:attend", "--op", "attention", "--device", "cpu", "--cases", "6", "--seed", "0", "--jobs", "1"]
+    trials = script.Trials(tmp_path, {"k.py": source}, check, "", 100)
+    trials.prepare()
+    edits = (5, "    gain = 2"), (5, "    gain = 1.0"), (7, "        gain = 2")
+    rows = [trials.row(script.Mutant("k.py", line, "term", "", after)) for line, after in edits]
+    assert [(row["difftest"], row["cases"] > 0) for row in rows] == [
+        ("caught", True),
+        ("survived", True),
+        ("survived", False),
+    ]
