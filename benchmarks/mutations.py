@@ -121,5 +121,5 @@ def _is_constant(node: ast.expr) -> bool:
 
 
 def _atom(node: ast.expr) -> str:
-    is_atom = isinstance(node, ast.Name | ast.Constant | ast.Call | ast.Subscript | ast.Attribute)
+    is_atom = isinstance(node, ast.Name | ast.Call | ast.Subscript | ast.Attribute)
     return ast.unparse(node) if is_atom else f"({ast.unparse(node)})"
