@@ -21,6 +21,8 @@ _UNLESS_BUILT = {
     "SOFTCAP": "softcap=0",
     "FP16": "dtype!=float16",
     "FP8": "dtype!=fp8",
+    "SPLIT": "num_splits<=1",
+    "PACKGQA": "pack_gqa!=true",
 }
 # v may have any width if q and k have at most 64, and 104 to 128 if they have 136 to 192.
 _UNEQUAL_WIDTHS = (

@@ -297,11 +297,12 @@ class Pass:
         scan = Scan(p.packing, whole, self.k_tail, self.erase, dwrites, from_out, *grids)
         self.dstates, self.dwrites, dinitial = scan.run(p.dfinal_state)
         self.dtargets = dtargets = stored(self.inverse.mT @ self.dwrites)  # the gradient of beta * v
-        dreads, doverlaps = operand(do @ self.writes.mT), operand(-dtargets @ self.writes.mT)
+        in_overlaps, in_recalled = (0.0, 0.0) if rounding is EXACT else self._errors_through_inverse(p, stored)
+        dreads, doverlaps = operand(do @ self.writes.mT), operand(-dtargets @ self.writes.mT - in_overlaps)
         dq, dk_read = decays.spread(dreads, p.q, p.k, rounding)
         dq += decays.head * stored(do @ self.states.mT) + diagonal(dreads) * operand(p.k)
         derase, dk_overlap = decays.spread(doverlaps, p.beta * p.k, p.k, rounding)  # the gradient of beta * k
-        derase -= decays.head * stored(dtargets @ self.states.mT)
+        derase -= decays.head * stored(dtargets @ self.states.mT + in_recalled)
         dk_tail = decays.tail * stored(self.writes @ self.dstates.mT)
         dk_written = dk_read + diagonal(dreads) * operand(p.q) + dk_overlap + dk_tail
         dwhole = (decays.whole * self.states * self.dstates).sum(-1)[..., None, :] + (p.k * dk_tail).sum(-2, True)
@@ -313,3 +314,11 @@ class Pass:
             "dbeta": (dtargets * p.v).sum(-1, keepdim=True) + (derase * p.k).sum(-1, keepdim=True),
             "dinitial_state": dinitial,
         }
+
+    def _errors_through_inverse(self, p: Problem, stored: Callable[[Tensor], Tensor]) -> tuple[Tensor, Tensor]:
+        """A kernel may round the inverse's own gradient. With similar keys, its large terms cancel only afterwards."""
+        inverse, keys = self.inverse.mT, p.beta * p.k * p.decays.head
+        exact_dw, of_values = self.dwrites @ self.states.mT, self.dwrites @ (p.beta * p.v).mT
+        dw, exact = stored(exact_dw), (of_values - exact_dw @ keys.mT).tril(-1)
+        rounded = stored(stored((of_values - dw @ stored(keys).mT).tril(-1)) @ inverse)
+        return inverse @ (rounded - exact @ inverse), inverse @ (dw - exact_dw)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ..expected import U32, U_TF32, roundoff, underflow
-from .formula import Block, over_rows
+from .formula import Block, by_group, over_rows
 
 ROUNDINGS = {
     "partials": "partial results, dP or the added terms rounded to the input dtype",
@@ -115,7 +115,7 @@ class ErrorModel:
     def _logit_errors(self, block: Block) -> tuple[Tensor, Tensor | float, Tensor | float]:
         """A logit's error from float32 arithmetic; from narrower roundings; and a further part that its row shares."""
         cap, u = block.settings.softcap, self.u
-        size = (abs(block.settings.scale) * block.q.abs()) @ block.k.abs().mT
+        size = by_group(abs(block.settings.scale) * block.q.abs(), block.k.abs().mT)
         # The worst case, not its root: after one large product, equal small ones are all rounded the same way.
         wide = size.mul_((4 + self.head_dim) * U32)
         narrow: Tensor | float = 0.0
@@ -158,7 +158,7 @@ class ErrorModel:
         """The error in scale * q.k when one operand is rounded. With equal magnitudes, it is one error of scale."""
         q = block.q * (self.u * block.settings.scale)
         error = self._through(q.abs(), k.mT)
-        return error if self.power == 1 else error + (q @ k.mT).abs()
+        return error if self.power == 1 else error + by_group(q, k.mT).abs()
 
     def _sink_error(self, block: Block, common: Tensor | float) -> Tensor:
         if block.sinks is None:
@@ -176,7 +176,7 @@ class ErrorModel:
         # Kernels take delta = rowsum(do * out) from the rounded output.
         e_out = e_out + (3 if partials else 1) * self.u * block.out.abs() + t
         e_delta = self._total(do * e_out, -1) + 4 * U32 * block.delta.abs()
-        e_dp = (do.abs() @ block.v.abs().mT).mul_((4 + math.sqrt(do.shape[-1])) * U32)
+        e_dp = by_group(do.abs(), block.v.abs().mT).mul_((4 + math.sqrt(do.shape[-1])) * U32)
         if partials:
             e_dp += self.u * block.dp.abs() + t
         if self._allows("tf32"):
@@ -205,7 +205,7 @@ class ErrorModel:
         e_dk = eds + size * (each + rows + self._gradient_sums("dk")) + weights * e_delta
         e_dv = ep + t * visible + p * (self.u * (2 if partials else 1) + rows + self._gradient_sums("dv"))
         errors = {
-            "dq": scale * (self._through(e_dq, block.k) + e_delta * (weights @ block.k).abs()),
+            "dq": scale * (self._through(e_dq, block.k) + e_delta * by_group(weights, block.k).abs()),
             "dk": over_rows(self._raised(e_dk), self._raised(scale * block.q.abs())),
             "dv": over_rows(self._raised(e_dv), self._raised(do.abs())),
         }
@@ -218,7 +218,7 @@ class ErrorModel:
             on_keys, on_sink = (of_row * top for top in block.on_top(wide + narrow, self.u))
             e_logits, on_keys = e_logits + on_keys, on_keys * slope
             # Only one of these keys gets it, and a high norm bounds the largest.
-            errors["dq"] += scale * (on_keys**4 @ block.k**4) ** 0.25
+            errors["dq"] += scale * by_group(on_keys**4, block.k**4) ** 0.25
             errors["dk"] += over_rows(self._raised(on_keys), self._raised(scale * block.q.abs()))
         if self.power == 2:  # an error in lse scales a whole row of p
             errors["dq"] += ep.sum(-1, keepdim=True) * block.dq.abs() / SIGMAS
@@ -258,7 +258,7 @@ class ErrorModel:
 
     def _through(self, errors: Tensor, operand: Tensor) -> Tensor:
         """The error of a matmul, given that of its left operand."""
-        return (self._raised(errors) @ self._raised(operand.abs())) ** (1 / self.power)
+        return by_group(self._raised(errors), self._raised(operand.abs())) ** (1 / self.power)
 
     def _total(self, x: Tensor, dim: int) -> Tensor:
         return self._raised(x.abs()).sum(dim, keepdim=True) ** (1 / self.power)

@@ -56,7 +56,7 @@ class Block:
         position = row[:, None] + settings.offset
         distance = key - position
 
-        s = self.product = (settings.scale * q) @ k.mT
+        s = self.product = by_group(settings.scale * q, k.mT)
         if settings.softcap:
             self.tanh = torch.tanh(s / settings.softcap)
             s = settings.softcap * self.tanh
@@ -84,16 +84,16 @@ class Block:
         self.lse = self.top + total.log()
         total = total.clamp(min=1.0)  # only a row with no key is below 1
         self.p, self.p_sink = weights.div_(total), sink_weight / total
-        self.out = self.p @ v
+        self.out = by_group(self.p, v)
         self.has_bias = bias is not None
         if do is None:
             return
 
-        self.dp = do @ v.mT
+        self.dp = by_group(do, v.mT)
         self.delta = (do * self.out).sum(-1, keepdim=True) - (0 if dlse is None else dlse)
         self.dlogits = self.p * (self.dp - self.delta)
         self.ds = self.dlogits * (1 - self.tanh**2) if settings.softcap else self.dlogits
-        self.dq = settings.scale * (self.ds @ k)
+        self.dq = settings.scale * by_group(self.ds, k)
 
     def results(self) -> dict[str, Tensor]:
         """This block's rows of out, lse, dq, dsinks and dbias, and its part of the sums that are dk and dv."""
@@ -118,6 +118,11 @@ class Block:
         least = (self.s - error).amax(-1, keepdim=True)
         sinks = torch.full_like(least, -torch.inf) if self.sinks is None else self.sinks
         return (self.s + error >= least) & ~self.empty, sinks + 2 * u * sinks.abs() >= least
+
+
+def by_group(rows: Tensor, shared: Tensor) -> Tensor:
+    """rows @ shared. The operator would copy `shared` for each head of a group, which in MLA is 128 times."""
+    return (rows.flatten(2, 3) @ shared.squeeze(2)).unflatten(2, rows.shape[2:4])
 
 
 def over_rows(pairs: Tensor, rows: Tensor) -> Tensor:

@@ -9,6 +9,8 @@ from ..expected import U_TF32, Expected, roundoff, underflow
 from ..gain import with_gain_test
 
 _SHARE_OF_ROW = 1 / 6
+_ROUNDINGS_OF_ROW = 1.5
+"""A value's rounding deviates by about 1.3 roundoffs, and a row's largest sum is about 5. This is 6 deviations."""
 _FP8_BIAS = 2.0**-6
 _CUT = 2.0**-13
 
@@ -38,8 +40,12 @@ def on_gentle(
     return result
 
 
-def on_every_key(expected: dict[str, Expected], dtype: torch.dtype) -> dict[str, Expected]:
-    """Equal weights round alike and every partial sum is as small as one value, so errors do not grow with the row."""
+def on_every_key(expected: dict[str, Expected], dtype: torch.dtype, rounded_values: int) -> dict[str, Expected]:
+    """Equal weights round alike and every partial sum is as small as one value, so errors do not grow with the row.
+
+    They do if values are rounded after a descale. `rounded_values` is then the length of the longest row.
+    """
     out = expected["out"]
-    tolerance = out.value.abs().amax(-1, keepdim=True) * _SHARE_OF_ROW + 4 * underflow(dtype)
+    share = _SHARE_OF_ROW + _ROUNDINGS_OF_ROW * roundoff(dtype) * math.sqrt(rounded_values)
+    tolerance = out.value.abs().amax(-1, keepdim=True) * share + 4 * underflow(dtype)
     return expected | {"out": Expected(out.value, out.bound.minimum(tolerance).where(out.bound.isfinite(), out.bound))}

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ..expected import U32, roundoff
 from .emulation import FP8_CUT, Precision
-from .formula import Block, over_rows
+from .formula import Block, by_group, over_rows
 
 _REACH = 5.0
 """The standard deviations of a logit's error up to which the curvature of exp is allowed for."""
@@ -41,7 +41,7 @@ def variances(block: Block, precision: Precision) -> dict[str, Tensor]:
     summed = (8 + 2 * math.sqrt(p.shape[-1]) + p.shape[-1] / 8) * U32
     stored = (r * (1 + partials) + summed**2) * block.out.square() + t**2 * (1 + partials)
     in_total = all_rounded * allows("partials", "fp8_denominator")
-    of_rounding = rounded @ v2 + in_total * block.out.square() + stored
+    of_rounding = by_group(rounded, v2) + in_total * block.out.square() + stored
     lse = all_moved + alike + in_total + (4 * U32 * (block.lse.abs() + 1) + summed / 2) ** 2
     results = {
         "out": _about(moved, block.v, block.out) + moved_sink * block.out.square() + of_rounding,
@@ -52,12 +52,12 @@ def variances(block: Block, precision: Precision) -> dict[str, Tensor]:
 
     do2, gap2, scale = block.do.square(), (block.dp - block.delta).square_(), block.settings.scale
     # Backward rebuilds the weights from lse, so what it computes differently is not normalised away.
-    again = _float32(block, block.q.abs() @ block.k.abs().mT)
+    again = _float32(block, by_group(block.q.abs(), block.k.abs().mT))
     if allows("backward_scores"):
         again = again + 2 * (own + alike)
     loose = _weight_variance(block, again, limit=torch.inf) + r * partials * squares + p.clamp(max=t).square()
-    of_dp = r * (partials * block.dp.square() + allows("tf32") * 2 * (do2 @ v2.mT)) + t**2 * partials
-    of_dp = of_dp + (4 * U32) ** 2 * block.v.shape[-1] * (do2 @ v2.mT)
+    of_dp = r * (partials * block.dp.square() + allows("tf32") * 2 * by_group(do2, v2.mT)) + t**2 * partials
+    of_dp = of_dp + (4 * U32) ** 2 * block.v.shape[-1] * by_group(do2, v2.mT)
     of_delta = (do2 * stored).sum(-1, keepdim=True) + ((rounded * block.dp.square()).sum(-1, keepdim=True))
     of_delta += (in_total + r * partials) * block.delta.square() + partials * (squares * of_dp).sum(-1, keepdim=True)
     by_logits = moved * gap2
@@ -82,8 +82,8 @@ def variances(block: Block, precision: Precision) -> dict[str, Tensor]:
         of_ds = of_dlogits * slope2 + (block.dlogits.square() + of_dlogits + squares * of_delta) * of_slope
         ds_roundings, least = ds_roundings + partials, least / (max(1, cap) if partials else 1)
     of_ds = of_ds + r * ds_roundings * block.ds.square() + block.ds.abs().clamp(max=t / least * (1 + partials)).square()
-    mean_key = (p * (1 - block.tanh**2) if cap else p) @ block.k
-    dq = of_ds @ block.k.square() + of_delta * mean_key.square()
+    mean_key = by_group(p * (1 - block.tanh**2) if cap else p, block.k)
+    dq = by_group(of_ds, block.k.square()) + of_delta * mean_key.square()
     dq += _about(by_logits * slope2, block.k, mean_key) + moved_sink * (block.delta * mean_key).square()
     if cap:
         dq += delta_by_logits * mean_key.square()
@@ -112,17 +112,17 @@ def _float32(block: Block, size: Tensor | float = 0.0) -> Tensor:
 def _logit_variances(block: Block, precision: Precision) -> tuple[Tensor, Tensor]:
     """Of each logit's own error, and of a further one that its row shares."""
     allows, r, scale, cap = precision.allows, precision.u**2 / 3, block.settings.scale, block.settings.softcap
-    size = block.q.abs() @ block.k.abs().mT
+    size = by_group(block.q.abs(), block.k.abs().mT)
     own, alike = _float32(block, size), torch.zeros_like(block.top)
     if allows("fp8_sums"):
         own += (FP8_CUT * scale * size).square()
     q2 = r * scale**2 * block.q.square()
     if allows("scaled_q"):  # rounding q moves the logits of a row alike, as far as its keys are alike
-        mean = block.p @ block.k / block.p.sum(-1, keepdim=True).clamp(min=1e-300)
+        mean = by_group(block.p, block.k) / block.p.sum(-1, keepdim=True).clamp(min=1e-300)
         alike = (q2 * mean.square()).sum(-1, keepdim=True)
-        own += (q2 @ block.k.square().mT - 2 * (q2 * mean) @ block.k.mT + alike).clamp_(min=0)
+        own += (by_group(q2, block.k.square().mT) - 2 * by_group(q2 * mean, block.k.mT) + alike).clamp_(min=0)
     if allows("scaled_k"):
-        own += q2 @ block.k.square().mT
+        own += by_group(q2, block.k.square().mT)
     if allows("scores"):
         own += r * (3 if cap else 2) * block.product.square()
     if cap:
@@ -155,4 +155,4 @@ def _weight_variance(block: Block, logit_variance: Tensor, limit: float = 0.5) -
 def _about(weights: Tensor, x: Tensor, centre: Tensor) -> Tensor:
     """For each row, the weighted sum of (x - centre)^2 over the keys."""
     total = weights.sum(-1, keepdim=True)
-    return (weights @ x.square() - 2 * centre * (weights @ x) + centre.square() * total).clamp_(min=0)
+    return (by_group(weights, x.square()) - 2 * centre * by_group(weights, x) + centre.square() * total).clamp_(min=0)

@@ -241,3 +241,16 @@ def test_the_gate_parameters_are_held_to_the_kernels_own_dg(name, factor):
     verdict = judged(runner, seqlen=200, head_dim=16, v_heads=2, backward=True)
     assert [each.tensor for each in verdict.problems] == ([] if factor == 1 else [name])
     assert name in verdict.shares and verdict.case is None
+
+
+def test_values_may_be_rounded_after_their_descale_and_one_lost_key_still_shows():
+    fields = {"dtype": "float8_e4m3fn", "seqlen_k": 1272, "v_descale": True, "seed": 2}
+    assert not judged(sound := case_runner("fp8_dequantised"), **fields, logits="every_key").problems
+    twins = sound.judge.twins(complete(sound.backend.space, fields), ["scores"], timed=False)
+    assert [twin.v_descale for twin in twins if twin.logits == "every_key"] == [True, False]
+
+
+def test_a_broadcast_gradient_is_not_an_unused_token():
+    fields = {"dtype": "float16", "batch": 2, "seqlen_q": [0, 2], "seqlen_k": [1, 2], "head_dim": 64, "backward": True}
+    fields |= {"seqused_q": True, "layout_do": "broadcast", "poison": "finite"}
+    assert judged(case_runner("serving_used_tokens", "attention_varlen"), **fields).status == "passed"

@@ -123,6 +123,16 @@ def test_an_inverse_merged_in_tf32_is_well_within_bounds(changes: dict[str, Any]
         assert expected[name].summary(found).max() < 0.7, name
 
 
+def test_a_rounded_gradient_of_the_inverse_is_well_within_bounds() -> None:
+    """As after `out.sum().backward()`, with similar keys and values."""
+    case = PLAIN.replace(gates="resets", gate_min=-1.0, keys="correlated", betas="one", values="offset", seed=1)
+    case = case.replace(seqlen=(320,), heads=2, v_heads=2, head_dim=128, head_dim_v=128)
+    case = case.replace(initial_state=False, output_final_state=False)
+    x = values.inputs(case)
+    x["do"] = torch.full_like(x["do"], 0.9)
+    assert share(kda(**x, roundings=("chunks",)), call(CORRECT["through_inverse"], case, x)) < 0.5
+
+
 def test_the_state_probe_shows_only_a_rounded_state() -> None:
     case = PLAIN.replace(**STATE_PROBE, backward=False)
     x = values.inputs(case)

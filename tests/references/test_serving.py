@@ -23,6 +23,7 @@ from difftest.operators import OPERATORS
 from difftest.operators.conventions import Conventions
 from difftest.operators.tensors import checksum, values
 from difftest.project.targets import Target
+from difftest.references.softmax.sparse import mla_sparse
 from difftest.repro.replay import replay
 from difftest.strategies import cases
 from difftest.strategies.common import FP8
@@ -121,6 +122,13 @@ def test_assert_close_takes_a_correct_result_and_not_one_that_is_2_percent_off(n
     assert len(shares) == 1 + len(leaves) + len(caches[1:])
     with pytest.raises(AssertionError, match="wrong values in out"):
         difftest.assert_close(case.op, [out * 1.02, *caches], *inputs, **options)
+
+
+def test_the_reference_does_not_copy_the_keys_for_each_head():
+    q, kv = torch.randn(2, 128, 64).bfloat16(), torch.randn(512, 1, 64).bfloat16()
+    with torch.profiler.profile(profile_memory=True) as profile:
+        mla_sparse(q, kv, torch.arange(512).expand(2, 1, -1), 64, roundings=["scaled_q"], independent=True)
+    assert 0 < max(event.self_cpu_memory_usage for event in profile.events()) <= 4 * 8 * 2 * 128 * 512
 
 
 def test_indices_that_break_the_contract_are_refused():

@@ -25,6 +25,9 @@ CORRECT: dict[str, Kernel] = {
         kernel(replace(HALF, chunk=32, tiles="half", autograd=True)),
         "Chunks of 32 with every operand in the input dtype, and autograd through the casts.",
     ),
+    "through_inverse": described(
+        kernel(replace(HALF, through_inverse=True)), "Rounds the gradient of each chunk's inverse, as FLA does."
+    ),
     "rounded_heads": described(
         kernel(replace(HALF, chunk=128, tiles="half", half_heads=True)),
         "Chunks of 128; rounds q * scale, and each head's dq and dk before a group is summed.",

@@ -34,6 +34,8 @@ class Style:
     """Round each decay factor to the input dtype before it is used."""
     half_heads: bool = False
     """Round `q * scale`, and each value head's share of dq and dk, to the input dtype."""
+    through_inverse: bool = False
+    """Round the gradient of a chunk's inverse, and take that of the overlaps from it."""
     autograd: bool = False
     """Differentiate the forward pass, roundings included, in place of the written-out backward pass."""
     taps: Mapping[str, Tap] = field(default_factory=dict)
@@ -232,8 +234,13 @@ class _Chunks:
         dtargets = self.inverse.mT @ dwrites
         dq, dk_read = self._dpairs(site.tap("dreads", site.scale * (do @ self.writes.mT).tril()), q)
         dq += site.tap("dq_recalled", site.scale * self.head * (do @ self.states.mT))
-        derase, dk_overlap = self._dpairs(-(stored(dtargets) @ self.writes.mT).tril(-1), beta * k)
-        derase -= self.head * (stored(dtargets) @ self.states.mT)
+        doverlaps, recalled = stored(dtargets) @ self.writes.mT, stored(dtargets) @ self.states.mT
+        if site.style.through_inverse:
+            dw = stored(dwrites @ self.states.mT)
+            dinverse = stored((beta.mT * (dwrites @ self.v.mT - dw @ stored(k * self.head).mT)).tril(-1))
+            doverlaps, recalled = self.inverse.mT @ stored(dinverse @ self.inverse.mT), self.inverse.mT @ dw
+        derase, dk_overlap = self._dpairs(-doverlaps.tril(-1), beta * k)
+        derase -= self.head * recalled
         dk_tail = self.tail * (self.writes @ dstates.mT)
         dk = dk_read + site.tap("dk_overlap", dk_overlap) + dk_tail
         dwhole = site.tap("dwhole", (self.whole * self.states * dstates).sum(-1)[:, :, None])

@@ -152,6 +152,8 @@ class Attention(QueryKey, MeasuredSoftmax):
             yield {"logits": "gentle", **_PLAIN_VALUES}
         if timed or (loosened and self.longest_row(case) > _FEW_KEYS):
             yield {"logits": "every_key", **_PLAIN_VALUES}
+            if case.get("v_descale"):  # without it, one key shows in a row of any length
+                yield {"logits": "every_key", "v_descale": False, **_PLAIN_VALUES}
         if not _FP8_WEIGHTS.isdisjoint(roundings):
             yield {"logits": "tail", **_PLAIN_VALUES}
 
@@ -160,7 +162,7 @@ class Attention(QueryKey, MeasuredSoftmax):
             return expected
         dtype = output_dtype(getattr(torch, case.dtype))
         if case.logits == "every_key":
-            return on_every_key(expected, dtype)
+            return on_every_key(expected, dtype, self.longest_row(case) if case.get("v_descale") else 0)
         return on_gentle(expected, dtype, roundings, self.longest_row(case), bool(case.get("sinks")))
 
     def allowed_roundings(self, case: Case, run: RunProbe, allows: Callable[[Case], bool]) -> frozenset[str]:
