@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from itertools import combinations
 from typing import Any
 
@@ -41,6 +42,9 @@ CALLS = Field("calls", "what else the kernel is asked to do", ("once", "repeat",
 SEED = Field("seed", "of the input values", tuple(range(100)), span=(0, 2**32 - 1))
 COPIES = Field(
     "batch_copies", "times that the kernel is given the batch, end to end", (1,), span=(1, 2**24), steps=(1,)
+)
+SEQUENCE_COPIES = replace(
+    COPIES, name="sequence_copies", help="times that the one sequence is repeated within itself", span=(1, 2**12)
 )
 COPIES_RULE = "calls=once if batch_copies>1"
 

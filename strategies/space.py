@@ -135,6 +135,10 @@ class Shape:
     """If not 0, its batch is copied until its largest tensor has this share of 2^31 elements."""
     filled: Callable[[Case], int] | None = None
     """The elements of another tensor to measure that by."""
+    copied: str = "batch_copies"
+    """The field that `fill` raises."""
+    variants: int = 1
+    """How many of a plan's variants get it, if they compile other lines."""
     label: str = ""
 
 
@@ -227,12 +231,14 @@ class Space:
         return [{**case, **dict(zip(self.lengths, lengths, strict=True))} for lengths in distinct]
 
     def copies(self, case: Case) -> int:
-        """How many times over the kernel is given the case's batch."""
-        return (
-            int(case.get("batch_copies", 1))
-            if "batch_copies" in self.fields and "batch_copies" not in self.options
-            else 1
-        )
+        """How many times over the kernel is given the case's tokens."""
+        return math.prod(int(case.get(name, 1)) for name in self._copying)
+
+    @cached_property
+    def _copying(self) -> list[str]:
+        return [
+            name for name in ("batch_copies", "sequence_copies") if name in self.fields and name not in self.options
+        ]
 
     @cached_property
     def _far_fields(self) -> tuple[Field, ...]:
@@ -241,7 +247,7 @@ class Space:
     def near(self, case: Case) -> Case:
         """The same call, less whatever takes it past 2^31."""
         changes = {f.name: f.plain for f in self._far_fields if case[f.name] in f.far}
-        changes |= {"batch_copies": 1} if self.copies(case) > 1 else {}
+        changes |= dict.fromkeys(self._copying, 1) if self.copies(case) > 1 else {}
         return case.replace(**changes) if changes else case
 
     def is_far(self, case: Case) -> bool:

@@ -1,5 +1,7 @@
 """FLA's chunked and recurrent kernels for GLA, DeltaNet and RWKV-7's recurrence."""
 
+import functools
+import inspect
 import os
 from collections.abc import Sequence
 from typing import Any
@@ -17,7 +19,7 @@ _SHAPE = ("dtype", "heads", "head_dim", "head_dim_v", "cu_seqlens", "initial_sta
 def gla_chunk(device: str) -> Kernel:
     from fla.ops.gla import chunk_gla
 
-    @_declared("gla", device, ["g"])
+    @_declared("gla", device, chunk_gla, ["g"])
     def kernel(q: Tensor, k: Tensor, v: Tensor, g: Tensor, **options: Any) -> Any:
         return chunk_gla(q, k, v, g, **options)
 
@@ -27,7 +29,7 @@ def gla_chunk(device: str) -> Kernel:
 def gla_recurrent(device: str) -> Kernel:
     from fla.ops.gla import fused_recurrent_gla
 
-    @_declared("gla", device, specializes=["g"])
+    @_declared("gla", device, fused_recurrent_gla, specializes=["g"])
     def kernel(q: Tensor, k: Tensor, v: Tensor, g: Tensor | None, **options: Any) -> Any:
         return fused_recurrent_gla(q, k, v, gk=g, **options)
 
@@ -41,7 +43,7 @@ def simple_gla_chunk(device: str) -> Kernel:
     # FLA refuses its gated backward pass there, because Triton miscompiles it.
     refused = utils.IS_NVIDIA_HOPPER and utils.TRITON_ABOVE_3_4_0 and not getattr(utils, "TRITON_ABOVE_3_7_1", False)
 
-    @_declared("gla", device, ["backward=false if g_head"] if refused else [], ["g_head"])
+    @_declared("gla", device, chunk_simple_gla, ["backward=false if g_head"] if refused else [], ["g_head"])
     def kernel(q: Tensor, k: Tensor, v: Tensor, g_head: Tensor | None, **options: Any) -> Any:
         return chunk_simple_gla(q, k, v, g=g_head, **options)
 
@@ -51,7 +53,7 @@ def simple_gla_chunk(device: str) -> Kernel:
 def simple_gla_recurrent(device: str) -> Kernel:
     from fla.ops.simple_gla import fused_recurrent_simple_gla
 
-    @_declared("gla", device, specializes=["g_head"])
+    @_declared("gla", device, fused_recurrent_simple_gla, specializes=["g_head"])
     def kernel(q: Tensor, k: Tensor, v: Tensor, g_head: Tensor | None, **options: Any) -> Any:
         return fused_recurrent_simple_gla(q, k, v, g=g_head, **options)
 
@@ -61,7 +63,7 @@ def simple_gla_recurrent(device: str) -> Kernel:
 def delta_chunk(device: str) -> Kernel:
     from fla.ops.delta_rule import chunk_delta_rule
 
-    @_declared("delta_net", device, dtypes=HALF_DTYPES)
+    @_declared("delta_net", device, chunk_delta_rule, dtypes=HALF_DTYPES)
     def kernel(q: Tensor, k: Tensor, v: Tensor, beta: Tensor, **options: Any) -> Any:
         return chunk_delta_rule(q, k, v, beta, **options)
 
@@ -71,7 +73,7 @@ def delta_chunk(device: str) -> Kernel:
 def delta_recurrent(device: str) -> Kernel:
     from fla.ops.delta_rule import fused_recurrent_delta_rule
 
-    @_declared("delta_net", device)
+    @_declared("delta_net", device, fused_recurrent_delta_rule)
     def kernel(q: Tensor, k: Tensor, v: Tensor, beta: Tensor, **options: Any) -> Any:
         return fused_recurrent_delta_rule(q, k, v, beta, **options)
 
@@ -81,7 +83,7 @@ def delta_recurrent(device: str) -> Kernel:
 def dplr_chunk(device: str) -> Kernel:
     from fla.ops.generalized_delta_rule import chunk_dplr_delta_rule
 
-    @_declared("dplr", device, dtypes=HALF_DTYPES)
+    @_declared("dplr", device, chunk_dplr_delta_rule, dtypes=HALF_DTYPES)
     def kernel(q: Tensor, k: Tensor, v: Tensor, a: Tensor, b: Tensor, g: Tensor, **options: Any) -> Any:
         return chunk_dplr_delta_rule(q, k, v, a, b, g, **options)
 
@@ -91,7 +93,7 @@ def dplr_chunk(device: str) -> Kernel:
 def dplr_recurrent(device: str) -> Kernel:
     from fla.ops.generalized_delta_rule import fused_recurrent_dplr_delta_rule
 
-    @_declared("dplr", device, ["backward=false"])
+    @_declared("dplr", device, fused_recurrent_dplr_delta_rule, ["backward=false"])
     def kernel(q: Tensor, k: Tensor, v: Tensor, a: Tensor, b: Tensor, g: Tensor, **options: Any) -> Any:
         return fused_recurrent_dplr_delta_rule(q, k, v, a, b, g, **options)
 
@@ -105,10 +107,30 @@ def _options(
 
 
 def _declared(
-    op: str, device: str, where: Sequence[str] = (), specializes: Sequence[str] = (), dtypes: Sequence[str] = ALL_DTYPES
+    op: str,
+    device: str,
+    entry: Kernel,
+    where: Sequence[str] = (),
+    specializes: Sequence[str] = (),
+    dtypes: Sequence[str] = ALL_DTYPES,
 ) -> Kernel:
     import fla
 
-    compiled = () if device == "cpu" else (*_SHAPE, *specializes)
-    declare = backend(op=op, version=fla.__version__, dtypes=dtypes, where=where, specializes=compiled, max_compiles=8)
-    return lambda kernel: declare(keywords_of(_options)(kernel))
+    vary = {"state_v_first": [False, True]} if "state_v_first" in inspect.signature(entry).parameters else {}
+    compiled = () if device == "cpu" else (*_SHAPE, *specializes, *vary)
+    declare = backend(
+        op=op, version=fla.__version__, dtypes=dtypes, where=where, specializes=compiled, max_compiles=8, vary=vary
+    )
+    return lambda kernel: declare(keywords_of(_options, vary)(_with_turned_states(kernel)))
+
+
+def _with_turned_states(kernel: Kernel) -> Kernel:
+    @functools.wraps(kernel)
+    def adapted(*tensors: Tensor, initial_state: Tensor | None, **options: Any) -> Any:
+        def turned(state: Tensor | None) -> Tensor | None:
+            return state.mT if state is not None and options.get("state_v_first") else state
+
+        out, final_state = kernel(*tensors, initial_state=turned(initial_state), **options)
+        return out, turned(final_state)
+
+    return adapted

@@ -87,6 +87,10 @@ class Guide:
             barren = barren + 1 if len(found) == len(before) else 0
         return self._best(candidates, cases, kept, room) if found else []
 
+    def lines(self, cases: Sequence[Case]) -> frozenset[_Line]:
+        """Of cases that were surveyed."""
+        return frozenset(self._reachers(cases))
+
     def _reachers(self, cases: Sequence[Case]) -> dict[_Line, list[Case]]:
         """For each line, the cases that reach it."""
         found = defaultdict(list)

@@ -2,19 +2,21 @@
 
 import math
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import islice
 
 from ..core.backend import Backend
 from ..core.casefile import MAX_BEFORE
 from ..core.settings import Settings
 from ..core.verdict import KILLED, NO_MEMORY, Verdict
 from ..strategies.case import Case
-from ..strategies.common import COPIES, FAR_OFFSET
+from ..strategies.common import FAR_OFFSET
 from ..strategies.domain import Domain
 from ..strategies.shapes import aimed
 from ..strategies.space import Shape, Space
 from ..worker.client import Worker
+from .plan import Plan
 from .sampling import draw
 from .tally import Tally
 
@@ -31,7 +33,7 @@ _SMALLER = 0.55
 """Where inputs past 2^31 elements do not fit, a kernel's own buffers may still get there."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Large:
     shape: Shape
     case: Case
@@ -50,17 +52,30 @@ def shapes_for(backend: Backend, settings: Settings, cases: int | None, place: t
     return (far + models if settings.large else models + far)[part::parts]
 
 
-def planned(shapes: Sequence[Shape], variants: Sequence[Domain], seed: int, interpreted: bool) -> list[Large]:
-    """A case of each shape, in the variant that is most like it."""
+def planned(shapes: Sequence[Shape], plan: Plan, interpreted: bool) -> list[Large]:
+    """A case of each shape, in the variant that is most like it; and for some, in those that add the most lines."""
     found = []
     for number, shape in enumerate(shapes):
-        for index in sorted(range(len(variants)), key=lambda index: _unlike(shape, variants[index], index - number)):
-            within = variants[index]
-            fit = aimed(shape, within, within.work * (_DEARER / 4 if interpreted else _DEARER))
-            if fit and (case := draw(*fit, f"{seed}/large {number}")) and (case := _filled(case, shape, within)):
-                found.append(Large(shape, case, index))
+        own = list(islice(_fitted(shape, number, plan, interpreted), 1))
+        while own and len(own) < shape.variants:
+            reached = frozenset[object]().union(*(plan.lines(each.variant) for each in own))
+            gains = {
+                each: len(plan.lines(each.variant) - reached) for each in _fitted(shape, number, plan, interpreted)
+            }
+            if not any(gains.values()):
                 break
+            own.append(max(gains, key=gains.__getitem__))
+        found += own
     return list({each.case: each for each in found}.values())
+
+
+def _fitted(shape: Shape, number: int, plan: Plan, interpreted: bool) -> Iterator[Large]:
+    variants = plan.variants
+    for index in sorted(range(len(variants)), key=lambda index: _unlike(shape, variants[index], index - number)):
+        within = variants[index]
+        fit = aimed(shape, within, within.work * (_DEARER / 4 if interpreted else _DEARER))
+        if fit and (case := draw(*fit, f"{plan.seed}/large {number}")) and (case := _filled(case, shape, within)):
+            yield Large(shape, case, index)
 
 
 def _unlike(shape: Shape, variant: Domain, turn: int) -> tuple[list[bool], int]:
@@ -72,16 +87,16 @@ def _unlike(shape: Shape, variant: Domain, turn: int) -> tuple[list[bool], int]:
 def _filled(case: Case, shape: Shape, within: Domain) -> Case | None:
     if not shape.fill:
         return case
-    if COPIES.name not in case:
+    if shape.copied not in case:
         return None
     elements = shape.filled or within.space.elements
-    case = case.replace(**{COPIES.name: math.ceil(shape.fill * FAR_OFFSET / elements(case))})
+    case = case.replace(**{shape.copied: math.ceil(shape.fill * FAR_OFFSET / elements(case))})
     return case if within.allows(case) else None
 
 
 def compiled_for(large: Large, space: Space) -> list[Case]:
     """The calls that it usually takes. Within a variant, a kernel may still compile anew for their sizes."""
-    return [_with_copies(large.case, size) for size in _sizes(space.copies(large.case))[:2]]
+    return [_with_copies(large, size) for size in _sizes(space.copies(large.case))[:2]]
 
 
 def _sizes(copies: int) -> list[int]:
@@ -89,8 +104,8 @@ def _sizes(copies: int) -> list[int]:
     return [max(1, copies // _PILOT), copies, math.ceil(copies * _SMALLER)] if copies > 1 else [1]
 
 
-def _with_copies(case: Case, copies: int) -> Case:
-    return case.replace(**{COPIES.name: copies}) if COPIES.name in case else case
+def _with_copies(large: Large, copies: int) -> Case:
+    return large.case.replace(**{large.shape.copied: copies}) if large.shape.fill else large.case
 
 
 def run_large(
@@ -109,7 +124,7 @@ def run_large(
     copies = space.copies(case)
     should_end = False
     for step, size in [(1, copies)] if case in tally.out_of_memory else enumerate(_sizes(copies)):
-        sent, history = _with_copies(case, size), worker.history[-MAX_BEFORE:]
+        sent, history = _with_copies(large, size), worker.history[-MAX_BEFORE:]
         verdict = worker.run(sent)
         too_slow = size > 1 and not should_end and any(problem.kind == "hang" for problem in verdict.problems)
         if too_slow or (verdict.status == "unverified" and verdict.reason.endswith((NO_MEMORY, KILLED))):

@@ -40,7 +40,7 @@ class Plan:
 
         No compile or case is spent on a variant that lies wholly within a `known` failure.
         """
-        self.domain, self.seed, self._known = domain, seed, known
+        self.domain, self.seed, self._known, self._guide = domain, seed, known, guide
         self._cheap = replace(domain, work=domain.work / 4)
         """Where variants are drawn: one that is cheap at its smallest leaves room for the fields that still vary."""
         self._picker = Groups(domain.space, factors(domain), seed, settings.large)
@@ -59,6 +59,10 @@ class Plan:
     def surveyed(self, variant: int) -> list[Case]:
         """The cases whose dry runs had this variant chosen. They are its first."""
         return self._surveyed.get(self.variants[variant], [])
+
+    def lines(self, variant: int) -> frozenset[object]:
+        """Those that its dry runs reached."""
+        return self._guide.lines(self.surveyed(variant)) if self._guide else frozenset()
 
     def case(self, index: int) -> Case | None:
         turn, number = divmod(index, len(self.variants))

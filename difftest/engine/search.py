@@ -145,7 +145,7 @@ class Search:
     def _run(
         self, plan: Plan, lanes: int, slots: threading.Semaphore, precompile: Callable[[list[Case]], None]
     ) -> None:
-        large = planned(self._shapes, plan.variants, plan.seed, self._interpreted)
+        large = planned(self._shapes, plan, self._interpreted)
         small = self.cases and max(0, self.cases - len(self._given) - len(large))
         rounds = Rounds(len(plan.variants), small, self._shard, self._shards)
         variants = rounds.variants()

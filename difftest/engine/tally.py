@@ -165,7 +165,8 @@ class Tally:
             coverage.add(case)
         result.pairs, result.classes = (0, 0) if hurry else coverage.pairs(), coverage.by_factor()
         result.configurations = self.tuning.summary()
-        result.far = {shape.label: False for shape in _far_shapes(backend, domain)} | result.far
+        labels = [shape.label for shape in _far_shapes(backend, domain)] or ["any tensor"]
+        result.far = dict.fromkeys(labels, False) | result.far
         result.not_checked += self._gaps(backend, domain, settings)
         if result.passed:
             result.grade = backend.operator.grade(any(result.roundings.values()))

@@ -1,6 +1,7 @@
 """A call whose batch is repeated until its tensors, and so the kernel's own, are too large to judge in full.
 
-The reference computes one copy. Every copy of a result is compared with the first, and three are judged.
+The reference computes one copy. Every copy of a result is compared with the first, and three are judged. Copies
+within one sequence have the same results only in their second halves, once the state has forgotten the copy before.
 """
 
 from collections.abc import Iterator
@@ -21,19 +22,21 @@ class CopiedCall(Call):
 
     def _take(self, case: Case, values: dict[str, Tensor]) -> None:
         super()._take(case, values)
-        self._copies = self.operator.space.copies(case)
+        self._copies, self._joined = self.operator.space.copies(case), case.get("sequence_copies", 1) > 1
         self.values = {name: self._repeated(name, x.to(self._device)) for name, x in values.items()}
 
     def _axis(self, name: str) -> int | None:
         """The one that a longer batch lengthens."""
         axes = self.operator.axes(name)
-        packed = [
-            i for i, axis in enumerate(axes) if axis.kind == "positions" and self.operator.space.ragged(self.case)
-        ]
-        return next(iter(packed + [i for i, axis in enumerate(axes) if axis.kind == "sequences"]), None)
+        kinds = ["positions"] * (self._joined or self.operator.space.ragged(self.case)) + ["sequences"] * (
+            not self._joined
+        )
+        return next((i for kind in kinds for i, axis in enumerate(axes) if axis.kind == kind), None)
 
     def _repeated(self, name: str, tensor: Tensor) -> Tensor:
         if self.operator.specs[name].role == "index":  # offsets, which each copy continues
+            if self._joined:
+                return tensor * self._copies
             starts = torch.arange(self._copies, device=tensor.device, dtype=tensor.dtype) * tensor[-1]
             return torch.cat([tensor[:1], (starts[:, None] + tensor[1:]).flatten()])
         if (axis := self._axis(name)) is None:
@@ -64,8 +67,12 @@ class CopiedCall(Call):
         for name, result in self.results.items():
             if (axis := self._axis(name)) is not None:
                 copies = self._swapped(name, result.detach()).unflatten(axis, (self._copies, -1)).movedim(axis, 0)
-                odd = int(torch.cat(list(_distances(copies))).argmax())
-                found[name] = [copies[index].to(home, copy=True) for index in (0, -1, odd)]
+                half = copies.shape[axis + 1] // 2 * self._joined
+                start, ends = copies.tensor_split([half], axis + 1)
+                odd = int(torch.cat(list(_distances(ends))).argmax())
+                found[name] = [torch.cat([start[0], ends[index]], axis).to(home) for index in (0, -1, odd)]
+            elif self._joined:
+                found[name] = [self._swapped(name, result.detach()).to(home, copy=True)] * 3
         return [{name: each[index] for name, each in found.items()} for index in range(3)]
 
 

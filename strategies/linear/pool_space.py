@@ -36,6 +36,7 @@ _IN_PLACE_OF = {
     "output_final_state": (),
     "layout_do": (),
     "batch_copies": (),
+    "sequence_copies": (),
     "layout_initial_state": (
         Field(
             "layout_state_pool", "strides of the pool", ("contiguous", "offset", "spaced"), large=("far",), far=("far",)

@@ -62,6 +62,15 @@ FAR = (
         filled=lambda case: case.batch * case.v_heads * case.head_dim * case.head_dim_v,
         label="states of packed sequences",
     ),
+    Shape(
+        {"varlen": True, "batch": 1} | _FILLED | {"seqlen": 2048, "gates": "strong"},
+        ("dtype",),
+        needs=("batch", "seqlen", "gates"),
+        fill=1.02,
+        copied="sequence_copies",
+        variants=2,
+        label="one sequence",
+    ),
     *far_layouts(
         _heads(4, 4, 128) | {"seqlen": 77, "batch": 3, "gates": "slow"},
         dict.fromkeys(("q", "k", "v", "g", "do", "out"), "seqlen"),

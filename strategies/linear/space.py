@@ -23,6 +23,14 @@ _RULES = (
     "layout_do=contiguous if backward=false",
     "layout_initial_state=contiguous if initial_state=false",
     common.COPIES_RULE,
+    # Half-way through a copy, the state must have forgotten the copies before it.
+    *(
+        f"{limit} if sequence_copies>1"
+        for limit in (
+            *("gates=strong", "gate_min<=-1", "seqlen>=1024"),
+            *("batch=1", "batch_copies=1", "backward=false", "calls=once", "spare_tokens=false"),
+        )
+    ),
 )
 
 KDA = Space(
@@ -57,6 +65,7 @@ KDA = Space(
         common.CALLS,
         common.SEED,
         common.COPIES,
+        common.SEQUENCE_COPIES,
     ),
     derived={
         "group": Derived("value heads to each key head", ("v_heads", "heads"), lambda many, few: many // few),
@@ -126,6 +135,7 @@ GATED_DELTA = replace(
     rules=(*common.far_rules("q", "k", "v", "do", "out"), *_RULES),
 )
 
+_GATE_RULES = ("lower_bound>=gate_min", "lower_bound<=-0.1 if lower_bound<0 if sequence_copies>1")
 _RAW = (
     Field(
         "lower_bound",
@@ -143,7 +153,7 @@ KDA_FUSED = replace(
     KDA,
     op="kda_fused",
     field_list=(*KDA.field_list[:_LAYOUTS], *_RAW, *KDA.field_list[_LAYOUTS:]),
-    rules=(*KDA.rules, "lower_bound>=gate_min", "layout_g!=broadcast"),
+    rules=(*KDA.rules, *_GATE_RULES, "layout_g!=broadcast"),
     classes={
         **KDA.classes,
         "lower_bound": {
@@ -162,6 +172,6 @@ GATED_DELTA_FUSED = replace(
     KDA_FUSED,
     op="gated_delta_fused",
     field_list=tuple(_RESHAPED.get(field.name, field) for field in KDA_FUSED.field_list),
-    rules=(*GATED_DELTA.rules, "lower_bound>=gate_min"),
+    rules=(*GATED_DELTA.rules, *_GATE_RULES),
     realistic=KDA.realistic,
 )

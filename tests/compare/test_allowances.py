@@ -245,7 +245,8 @@ def test_the_gate_parameters_are_held_to_the_kernels_own_dg(name, factor):
 
 def test_values_may_be_rounded_after_their_descale_and_one_lost_key_still_shows():
     fields = {"dtype": "float8_e4m3fn", "seqlen_k": 1272, "v_descale": True, "seed": 2}
-    assert not judged(sound := case_runner("fp8_dequantised"), **fields, logits="every_key").problems
+    sound = case_runner("fp8_dequantised")
+    assert not judged(sound, **fields, logits="every_key").problems
     twins = sound.judge.twins(complete(sound.backend.space, fields), ["scores"], timed=False)
     assert [twin.v_descale for twin in twins if twin.logits == "every_key"] == [True, False]
 

@@ -1,5 +1,6 @@
 """Real models' shapes, offsets past 2^31, and the order of autotuner configurations."""
 
+import functools
 import threading
 from dataclasses import replace
 from itertools import product
@@ -9,7 +10,7 @@ import pytest
 import torch
 
 import difftest
-from difftest.audit.catalog import BUGGY
+from difftest.audit.catalog import BUGGY, CORRECT
 from difftest.backends.support import naming
 from difftest.core.backend import Backend
 from difftest.core.configurations import spread
@@ -34,7 +35,7 @@ def backend_of(op, device="cpu", **declared):
 def large_of(backend, **given):
     settings = Settings(**given)
     plan = Plan(backend, backend.domain(settings), settings, 1, [])
-    return plan, planned(shapes_for(backend, settings, 400, (0, 1)), plan.variants, 1, False)
+    return plan, planned(shapes_for(backend, settings, 400, (0, 1)), plan, False)
 
 
 def longest(case, name):
@@ -57,7 +58,8 @@ def test_large_cases_keep_to_a_kernels_constraints_and_compile_nothing():
     plan, large = large_of(backend)
     assert all(plan.domain.allows(each.case) for each in large)
     assert {backend.variant(each.case, Settings()) for each in large} <= {*plan.compiled}
-    dense, packed, states = (each.case for each in large if each.shape.fill > 1)
+    dense, packed, states, long = (each.case for each in large if each.shape.fill > 1)
+    assert long.batch == 1 and long.sequence_copies * backend.space.elements(long) > 2**31
     assert states.varlen and states.backward
     assert 1 < states.batch_copies * states.batch * states.v_heads * states.head_dim * states.head_dim_v / 2**31 < 1.1
     assert packed.varlen
@@ -205,3 +207,20 @@ def test_a_gpu_judges_tensors_past_2_to_the_31():
     assert difftest.verify(wraps, case.replace(batch_copies=900))
     with pytest.raises(AssertionError, match="wrong values"):
         difftest.verify(wraps, case.replace(batch_copies=1013))
+
+
+@pytest.mark.parametrize(("op", "varlen"), [("kda", True), ("kda", False), ("gated_delta_fused", True)])
+def test_a_sequence_that_is_copied_within_itself_is_judged_far_along(op, varlen):
+    sound = CORRECT["kda_tensor_cores" if op == "kda" else "gated_delta_fused_half_activations"]
+    fields = {"seqlen": 1024, "head_dim": 16, "gates": "strong", "gate_min": -1.0, "varlen": varlen}
+    fields |= {"sequence_copies": 3, "initial_state": True, "output_final_state": True}
+    case = complete(OPERATORS[op].space, fields | ({} if op == "kda" else {"lower_bound": -0.1}))
+
+    @functools.wraps(sound)
+    def wraps(*tensors, **options):
+        out, state = sound(*tensors, **options)
+        return torch.cat([out[:, :3000], out[:, :72]], 1) if out.shape[1] > 3000 else out, state
+
+    assert difftest.verify(sound, case)
+    with pytest.raises(AssertionError, match=r"out\["):
+        difftest.verify(wraps, case)
