@@ -16,6 +16,7 @@ import argparse
 import json
 import os
 import pickle
+import re
 import shlex
 import shutil
 import signal
@@ -43,6 +44,7 @@ _COPIED_BYTES = 2**20
 """Larger files, such as compiled extensions, are linked."""
 _LEFT_OUT = shutil.ignore_patterns(".*", "__pycache__")
 _RECORDED_CHECK = sys.executable, "-P", str(Path(__file__).with_name("recorded_check.py"))
+_NO_COMPILE = re.compile("CompilationError|error encountered during parsing")
 _ENDINGS = {0: "survived", 1: "caught", None: "timed out"}
 
 
@@ -75,7 +77,7 @@ class Trials:
                 _ENDINGS.get(status, "unverified") if said.startswith("case ") or not status else "unverified"
             )
             row["difftest_seconds"] = round(time.monotonic() - started, 1)
-            row["compiles"], is_caught = "CompilationError" not in said, row["difftest"] == "caught"
+            row["compiles"], is_caught = not _NO_COMPILE.search(said), row["difftest"] == "caught"
             if self.tests and row["compiles"] and not (self.tests_survivors_only and is_caught):
                 started = time.monotonic()
                 row["tests"] = _ENDINGS.get(self._test(folder), "caught")  # a crash is a failure too

@@ -22,6 +22,7 @@ def unified(device: str) -> Kernel:
     from vllm.v1.kv_cache_interface import KVQuantMode
 
     trees = "none" if device == "cpu" else "none,shared"  # the interpreter gets `and` between its tensors wrong
+    vary: dict[str, list[Any]] = {"per_sequence": [False, True], "prefix_ranges": ["none", "empty", "clamped"]}
 
     @_declared(
         "attention_paged",
@@ -40,7 +41,9 @@ def unified(device: str) -> Kernel:
             "alibi",
             "attention_chunk",
             "query_mask",
+            *vary,
         ],
+        vary=vary,
     )
     def attention(
         q: Tensor,
@@ -62,6 +65,8 @@ def unified(device: str) -> Kernel:
         k_descale: Tensor | None,
         v_descale: Tensor | None,
         out: Tensor,
+        per_sequence: bool,
+        prefix_ranges: str,
     ) -> Kernel:
         keywords: dict[str, Any] = {"q_descale": None, "k_descale": None, "v_descale": None}
         if k_descale is not None and k_descale.ndim == 3:
@@ -74,11 +79,16 @@ def unified(device: str) -> Kernel:
         if query_mask is not None:  # one tree serves every sequence, and the longest has all of it
             rows = cu_seqlens_q[cu_seqlens_q.diff().argmax()] + torch.arange(query_mask.shape[1], device=q.device)
             keywords["qq_bias"] = torch.where(query_mask[rows], 0.0, -torch.inf)
+        if prefix_ranges != "none":  # each starts where it ends, and elsewhere than any other
+            ends = 3 * torch.arange(2 * len(cache_seqlens), dtype=torch.int32, device=q.device).flip(0)
+            keywords["mm_prefix_range"] = ends.view(-1, 2, 1).repeat(1, 1, 2)
+            keywords["mm_prefix_clamp_sliding_window"] = prefix_ranges == "clamped"
+        is_causal = torch.full_like(cache_seqlens, causal, dtype=torch.bool) if per_sequence else causal
         threshold = _GRID // k_cache.shape[2]
         scratch, width = (min(len(q), 8 * threshold), q.shape[1], _SEGMENTS), 1 << (q.shape[2] - 1).bit_length()
         return lambda: unified_attention(
             *(q, k_cache, v_cache, out, cu_seqlens_q, max_seqlen_q, cache_seqlens, max_seqlen_k),
-            *(scale, causal, window or (-1, -1), block_table, softcap or 0.0),
+            *(scale, is_causal, window or (-1, -1), block_table, softcap or 0.0),
             seq_threshold_3D=threshold,
             num_par_softmax_segments=_SEGMENTS,
             softmax_segm_output=q.new_empty(*scratch, width, dtype=torch.float32),
@@ -187,6 +197,6 @@ def _decoder() -> Kernel:
     return attend
 
 
-def _declared(op: str, device: str, where: Sequence[str], specializes: Sequence[str]) -> Kernel:
+def _declared(op: str, device: str, where: Sequence[str], specializes: Sequence[str], **declared: Any) -> Kernel:
     compiled = [*_COMPILED, *specializes] if device != "cpu" else []
-    return backend(op=op, version=version_of("vllm"), dtypes=HALF_DTYPES, where=where, specializes=compiled)
+    return backend(op=op, version=version_of("vllm"), dtypes=HALF_DTYPES, where=where, specializes=compiled, **declared)
