@@ -31,6 +31,7 @@ def unified(device: str) -> Kernel:
             *(*SERVED["attention_paged"], *FP8_CACHES, "kv_scales=none,tensor,token", "head_dim_v==head_dim"),
             *("seqlen_q<=seqlen_k", "window_right==window_left if causal=false", "causal if alibi"),
             *("causal if attention_chunk>0", "window=false if attention_chunk>0", f"query_mask={trees}"),
+            "causal if prefix_ranges!=none",  # they are exceptions to a causal mask
         ],
         specializes=[
             "kv_scales",
@@ -103,7 +104,7 @@ def unified(device: str) -> Kernel:
 
 
 def decode(device: str) -> Kernel:
-    attend = _decoder()
+    attend = _decoder(device)
 
     @_declared(
         "attention_decode",
@@ -133,7 +134,7 @@ def decode(device: str) -> Kernel:
 
 
 def mla(device: str) -> Kernel:
-    attend = _decoder()
+    attend = _decoder(device)
 
     @_declared("mla_decode", device, where=_DECODING, specializes=["num_splits"])
     def attention(
@@ -174,9 +175,11 @@ def sparse(device: str) -> Kernel:
     return attention
 
 
-def _decoder() -> Kernel:
+def _decoder(device: str) -> Kernel:
     require_module("vllm")
     from vllm.v1.attention.ops.triton_decode_attention import decode_attention_fwd
+
+    one = torch.ones((), device=device)  # as a layer passes it; given None, each call waits to make its own
 
     def attend(
         q: Tensor,
@@ -191,6 +194,7 @@ def _decoder() -> Kernel:
         (batch, _, heads, _), width, splits = q.shape, v.shape[3], splits or _OWN_SPLITS
         out, lse = q.new_empty(batch, heads, width), q.new_empty(batch, heads, dtype=torch.float32)
         scratch = q.new_empty(batch, heads, splits, width + 1, dtype=torch.float32)
+        keywords |= {name: one for name in ("k_scale", "v_scale") if keywords[name] is None}
         decode_attention_fwd(q[:, 0], k, v, out, lse, table, lengths, scratch, splits, scale, k.shape[1], **keywords)
         return out[:, None], lse[..., None]
 

@@ -13,7 +13,7 @@ from torch import Tensor
 from ..core.backend import Backend
 from ..core.errors import UsageError
 from ..core.settings import Settings
-from ..core.verdict import Verdict
+from ..core.verdict import Problem, Verdict
 from ..operators.tensors import values
 from ..project.targets import Target
 from ..references.float64 import in_float64
@@ -22,6 +22,7 @@ from ..strategies.layouts import bits
 from ..strategies.noise import Noise, narrowed
 from ..worker import unmapped
 from ..worker.call import Call, companions, earlier_steps
+from ..worker.copies import copied_axis
 from .function_source import function_source
 from .kernel_source import kernel_source
 
@@ -126,8 +127,9 @@ class Writer:
 
     def text(self, sanitized: bool = False) -> str:
         """For a sanitizer, each dense tensor gets an allocation of its own size, and the results are not judged."""
-        if self.backend.space.copies(self.case) > 1:
-            raise UsageError("a script cannot hold a case whose batch is copied.")
+        self._copies = self.backend.space.copies(self.case)
+        if self._copies > 1 and self._wrong_value:
+            raise UsageError("a script cannot judge the values of a case whose batch is copied.")
         self._data: list[str] = []
         self._sanitized = sanitized
         case, backend = self.case, self.backend
@@ -135,7 +137,8 @@ class Writer:
             companions(case, backend, backend.domain(self.settings), self.settings) if case.calls == "paired" else []
         )
         steps = earlier_steps(case, backend, backend.domain(self.settings), self.settings)
-        cases = (*self.before, *others, *steps, case)
+        refilled = [backend.operator.numerics.companion(case)] if case.calls == "refill" else []
+        cases = (*self.before, *others, *steps, *refilled, case)
         calls = [Call(print, replace(backend, device="cpu"), each, values(each)) for each in cases]
         inputs = ["\n".join(self._inputs(index, call)) + "\n" for index, call in enumerate(calls)]
         call, operator = calls[-1], calls[-1].operator
@@ -170,6 +173,11 @@ class Writer:
         ]
         data = "".join(f"    {chunk!r},\n" for chunk in self._data)
         return "\n\n".join(parts) + (f"\n\nDATA = [\n{data}]\n" if data else "") + "\nmain()\n"
+
+    @property
+    def _wrong_value(self) -> Problem | None:
+        """A stray write often comes with one, which needs no guard to be seen."""
+        return next((each for each in self.verdict.problems if each.index is not None), None)
 
     @property
     def _options(self) -> tuple[str, ...]:
@@ -209,12 +217,23 @@ class Writer:
                 whole = "" if placed.whole is None else f".as_strided({list(placed.whole.shape)}, {view.stride()}, 0)"
                 yield f"        {name}=strided({source}, {', '.join(map(repr, memory))}){whole},"
         yield "    )"
-        if call.case.fence != "off" and not self._sanitized:
+        if call.case is self.case and self._copies > 1:
+            yield from (f"    {line}" for name in names + call.buffers for line in self._copied(name, call))
+        elif call.case.fence != "off" and not self._sanitized:
             for name in (name for name in names + call.buffers if call.placed[name].whole is None):
                 fenced = f"fenced(tensors[{name!r}], {call.case.fence!r}, aligned={call.placed[name].aligned})"
                 yield f"    tensors[{name!r}] = {fenced}"
         options = call.options | {name: call.case[name] for name in self._options}
         yield f"    return values, tensors, {options!r}, {list(call.leaves)!r}"
+
+    def _copied(self, name: str, call: Call) -> Iterator[str]:
+        x, count = f"tensors[{name!r}]", self._copies
+        if call.operator.specs[name].role == "index" and self.case.get("sequence_copies", 1) > 1:
+            yield f"{x} *= {count}"
+        elif call.operator.specs[name].role == "index":
+            yield f"{x} = torch.cat([{x}[:1], {x}.diff().repeat({count})]).cumsum(0).to({x})"
+        elif (axis := copied_axis(call.operator, self.case, name)) is not None:
+            yield f"{x} = torch.cat([{x}] * {count}, {call.order(name)[axis] if call.order(name) else axis})"
 
     def _tensor(self, name: str, tensor: Tensor, call: Call) -> Iterator[str]:
         """Plain noise is written as a formula, with any constant channel set after it; anything else as its bits."""
@@ -247,7 +266,7 @@ class Writer:
 
     def _main(self, calls: list[Call], paired: bool, steps: int) -> Iterator[str]:
         call, last = calls[-1], len(calls) - 1
-        positional, problem = call.operator.positional, next(iter(self.verdict.problems), None)
+        positional, problem, refills = call.operator.positional, self._wrong_value, self.case.calls == "refill"
         arguments = [f"x[{name!r}]" for name in positional] + [
             f"{name}=x.get({name!r})" for name in (*self.backend.keywords, *self._options)
         ]
@@ -258,9 +277,16 @@ class Writer:
         yield "\n\ndef main():"
         if self.verdict.tuning:
             yield f"    pin({self.verdict.tuning!a})"
-        for index in range(last - paired - steps):
+        for index in range(last - paired - steps - refills):
             yield f"    run(call, *inputs_{index}()[1:])"
         yield f"    values, tensors, options, leaves = inputs_{last}()"
+        if refills:
+            yield f"    _, reused, *rest = inputs_{last - 1}()"
+            yield "    run(call, reused, *rest)"
+            yield "    for name, x in reused.items():  # new contents at the same addresses"
+            yield "        once = tuple(slice(None) if stride else slice(1) for stride in x.stride())"
+            yield "        x.detach()[once] = tensors[name][once]"
+            yield "    tensors = reused"
         if steps:
             yield f"    updated = {{name: tensors[name] for name in {call.operator.in_place}}}"
             for index in range(last - steps, last):
@@ -269,7 +295,8 @@ class Writer:
             for name in call.operator.in_place:
                 back = f".permute{tuple(call.order(name))}" if call.order(name) else ""
                 yield f"    values[{name!r}] = updated[{name!r}]{back}.to('cpu', copy=True)"
-        yield f"    originals = {{n: x.clone() for n, x in tensors.items() if n not in {call.operator.results}}}"
+        if self._copies == 1:
+            yield f"    originals = {{n: x.clone() for n, x in tensors.items() if n not in {call.operator.results}}}"
         if self.case.poison != "zeros":
             yield "    for size in (2**10, 2**18):  # leave something in the memory that the kernel will allocate"
             dtype = call.numerics.dtype(call.operator.main_result, call.case)
@@ -277,8 +304,8 @@ class Writer:
             yield f"        [torch.full((size,), {blank}) for _ in range(64)]"
         between = f", lambda: run(call, *inputs_{last - 1}()[1:])" if paired else ""
         yield f"    found = run(call, tensors, options, leaves{between})"
-        if self._sanitized:
-            yield "    torch.cuda.synchronize()"
+        if self._sanitized or self._copies > 1:
+            yield from ["    torch.cuda.synchronize()"] * (self.backend.device != "cpu")
             return
         yield "    for name, x in originals.items():"
         yield "        words = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[x.element_size()]"

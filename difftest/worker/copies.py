@@ -10,11 +10,19 @@ from itertools import repeat
 import torch
 from torch import Tensor
 
+from ..operators.record import Operator
 from ..strategies.case import Case
 from ..strategies.layouts import Placed, poison_value
 from .call import Call
 
 _COMPARED_AT_ONCE = 2**26
+
+
+def copied_axis(operator: Operator, case: Case, name: str) -> int | None:
+    """The one along which this tensor's copies lie."""
+    joined = case.get("sequence_copies", 1) > 1
+    kinds = ["positions"] * (joined or operator.space.ragged(case)) + ["sequences"] * (not joined)
+    return next((i for kind in kinds for i, axis in enumerate(operator.axes(name)) if axis.kind == kind), None)
 
 
 class CopiedCall(Call):
@@ -26,12 +34,7 @@ class CopiedCall(Call):
         self.values = {name: self._repeated(name, x.to(self._device)) for name, x in values.items()}
 
     def _axis(self, name: str) -> int | None:
-        """The one that a longer batch lengthens."""
-        axes = self.operator.axes(name)
-        kinds = ["positions"] * (self._joined or self.operator.space.ragged(self.case)) + ["sequences"] * (
-            not self._joined
-        )
-        return next((i for kind in kinds for i, axis in enumerate(axes) if axis.kind == kind), None)
+        return copied_axis(self.operator, self.case, name)
 
     def _repeated(self, name: str, tensor: Tensor) -> Tensor:
         if self.operator.specs[name].role == "index":  # offsets, which each copy continues

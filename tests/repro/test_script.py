@@ -44,6 +44,11 @@ ODD = {"backward": True, "heads": 2, "head_dim": 16, "layout_k": "padded", "pois
             {"op": "kda", "seqlen": 9, "v_heads": 2, "initial_state": True, "scale": 1.0},
         ),
         (
+            "decode_lengths_cached_by_address",
+            "decode_eager",
+            {"op": "attention_decode", "seqlen_k": [9, 2], "pages": "wide", "poison": "zeros", "calls": "refill"},
+        ),
+        (
             "kda_decode_state_cached",
             "kda_decode_recurrent",
             {"op": "kda_decode", "seqlen": [1, 1], "backward": False, "v_heads": 2, "padded": "last", "calls": "steps"},
@@ -120,3 +125,18 @@ def test_a_script_runs_the_configuration_that_failed(tmp_path):
     settings = Settings(device="cpu", out=tmp_path)
     result = replay(saved, Path("case.json"), Target(f"{tmp_path}/k.py:f"), settings, script=True).result
     assert result.status == "failed" and "fails too" in result.notes[-1]
+
+
+@pytest.mark.parametrize(("field", "limit"), [("batch_copies", "len(cu_seqlens) > 3"), ("sequence_copies", "True")])
+def test_a_script_copies_the_batch(tmp_path, monkeypatch, field, limit):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "k.py").write_text(
+        "def kernel(q, k, v, g, beta, cu_seqlens):\n"
+        f"    if {limit} and cu_seqlens[-1] == q.shape[1] == beta.shape[1] == 3072:\n"
+        "        raise RuntimeError('too many')\n"
+        "    return v\n"
+    )
+    case = {"op": "kda", "varlen": True, "seqlen": 1024, "head_dim": 16, "gates": "strong", field: 3}
+    target, settings = Target("k.py:kernel", str(tmp_path)), Settings(device="cpu", out=tmp_path)
+    result = replay(casefile.CaseFile(format=1, case=case), Path("case.json"), target, settings, script=True).result
+    assert "too many" in result.failures[0].message and "fails too" in result.notes[-1]
