@@ -182,7 +182,7 @@ def _gaps_row(gaps: Sequence[str], result: Result) -> str:
 
 
 def _brief(values: dict[str, object]) -> str:
-    space = space_in(values)
+    space = varied_in(space_in(values), values)
     shown = {
         *space.headline,
         "op",

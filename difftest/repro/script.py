@@ -302,11 +302,22 @@ class Writer:
             dtype = call.numerics.dtype(call.operator.main_result, call.case)
             blank = f"float('{call.placed[positional[0]].poison}'), dtype={dtype}, device=DEVICE"
             yield f"        [torch.full((size,), {blank}) for _ in range(64)]"
+        strays = (each.tensor for each in self.verdict.problems if each.kind == "stray_write")
+        overrun = next((name for name in strays if name in call.placed and self._copies == 1), None)
+        if overrun:
+            yield f"    target = tensors[{overrun!r}].detach()"
+            yield "    memory = target.new_empty(0, dtype=torch.uint8).set_(target.untyped_storage())"
+            yield "    memory_before, target_before = memory.clone(), target.clone()"
         between = f", lambda: run(call, *inputs_{last - 1}()[1:])" if paired else ""
         yield f"    found = run(call, tensors, options, leaves{between})"
         if self._sanitized or self._copies > 1:
             yield from ["    torch.cuda.synchronize()"] * (self.backend.device != "cpu")
             return
+        if overrun:
+            yield "    once = tuple(slice(None) if stride else slice(1) for stride in target.stride())"
+            yield "    written, target[once] = target.clone(), target_before[once]"
+            yield f"    assert memory.equal(memory_before), {f'the kernel wrote outside {overrun}'!r}"
+            yield "    target[once] = written[once]"
         yield "    for name, x in originals.items():"
         yield "        words = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[x.element_size()]"
         yield "        assert x.view(words).equal(tensors[name].view(words)), f'the kernel changed {name}'"

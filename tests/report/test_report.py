@@ -434,3 +434,8 @@ def test_the_page_in_a_browser(browser, tmp_path):
         backgrounds.add(style("body", "background-color"))
     assert len(backgrounds) == 2 and not browser.get_log("browser")
     assert browser.execute_script("return performance.getEntriesByType('resource').length") == 0
+
+
+def test_the_times_of_a_kernel_with_its_own_options_are_shown(cli):
+    done = cli("report", H100 / "fla.chunk-gate.json")
+    assert done.returncode == 0 and "TFLOPS" in done.stdout, done.stderr

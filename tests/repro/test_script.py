@@ -140,3 +140,13 @@ def test_a_script_copies_the_batch(tmp_path, monkeypatch, field, limit):
     target, settings = Target("k.py:kernel", str(tmp_path)), Settings(device="cpu", out=tmp_path)
     result = replay(casefile.CaseFile(format=1, case=case), Path("case.json"), target, settings, script=True).result
     assert "too many" in result.failures[0].message and "fails too" in result.notes[-1]
+
+
+def test_a_script_sees_a_write_past_a_tensor(tmp_path):
+    case = {"op": "attention", "seqlen_q": 9, "seqlen_k": 5, "head_dim": 16, "poison": "finite"}
+    target, settings = Target(f"{CATALOG}:writes_past_out"), Settings(device="cpu", out=tmp_path)
+    result = replay(casefile.CaseFile(format=1, case=case), Path("case.json"), target, settings, script=True).result
+    assert result.failures[0].kind == "stray_write" and "fails too" in result.notes[-1]
+    script = tmp_path / "scripts" / "case.py"
+    script.write_text(script.read_text().replace("found = run(", "found = {} and run("))
+    assert subprocess.run([sys.executable, script]).returncode == 0
