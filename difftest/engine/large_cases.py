@@ -12,6 +12,7 @@ from ..core.settings import Settings
 from ..core.verdict import KILLED, NO_MEMORY, Verdict
 from ..strategies.case import Case
 from ..strategies.common import FAR_OFFSET
+from ..strategies.constraints import violated
 from ..strategies.domain import Domain
 from ..strategies.shapes import aimed
 from ..strategies.space import Shape, Space
@@ -74,7 +75,8 @@ def _fitted(shape: Shape, number: int, plan: Plan, interpreted: bool) -> Iterato
     for index in sorted(range(len(variants)), key=lambda index: _unlike(shape, variants[index], index - number)):
         within = variants[index]
         fit = aimed(shape, within, within.work * (_DEARER / 4 if interpreted else _DEARER))
-        if fit and (case := draw(*fit, f"{plan.seed}/large {number}")) and (case := _filled(case, shape, within)):
+        case = fit and draw(*fit, f"{plan.seed}/large {number}")
+        if case and (case := _filled(case, shape, within)) and _is_taken(case, plan.domain):
             yield Large(shape, case, index)
 
 
@@ -92,6 +94,18 @@ def _filled(case: Case, shape: Shape, within: Domain) -> Case | None:
     elements = shape.filled or within.space.elements
     case = case.replace(**{shape.copied: math.ceil(shape.fill * FAR_OFFSET / elements(case))})
     return case if within.allows(case) else None
+
+
+def _is_taken(case: Case, domain: Domain) -> bool:
+    """The kernel's constraints hold for the call that it gets, too. Those on `batch_copies` hold for any copies."""
+    space, plain = domain.space, domain.space.near(case)
+    if (copies := space.copies(case)) == 1:
+        return True
+    if case.batch_copies > 1:
+        calls = [plain.replace(batch=case.batch * size) for size in _sizes(copies)]
+    else:
+        calls = [plain.replace(seqlen=(case.seqlen[0] * size,)) for size in _sizes(copies)]
+    return not any(violated(space, domain.limits, each) for each in (*calls, plain.replace(batch_copies=copies)))
 
 
 def compiled_for(large: Large, space: Space) -> list[Case]:

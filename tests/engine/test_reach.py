@@ -58,8 +58,7 @@ def test_large_cases_keep_to_a_kernels_constraints_and_compile_nothing():
     plan, large = large_of(backend)
     assert all(plan.domain.allows(each.case) for each in large)
     assert {backend.variant(each.case, Settings()) for each in large} <= {*plan.compiled}
-    dense, packed, states, long = (each.case for each in large if each.shape.fill > 1)
-    assert long.batch == 1 and long.sequence_copies * backend.space.elements(long) > 2**31
+    dense, packed, states = (each.case for each in large if each.shape.fill > 1)
     assert states.varlen and states.backward
     assert 1 < states.batch_copies * states.batch * states.v_heads * states.head_dim * states.head_dim_v / 2**31 < 1.1
     assert packed.varlen
@@ -224,3 +223,12 @@ def test_a_sequence_that_is_copied_within_itself_is_judged_far_along(op, varlen)
     assert difftest.verify(sound, case)
     with pytest.raises(AssertionError, match=r"out\["):
         difftest.verify(wraps, case)
+
+
+@pytest.mark.parametrize(
+    ("limit", "copied"),
+    [("batch<=8", {"sequence_copies"}), ("seqlen<=4096", {"batch_copies"}), ("batch_copies=1", set())],
+)
+def test_copies_keep_to_a_kernels_constraints(limit, copied):
+    _, large = large_of(backend_of("kda", "cuda", where=(limit,)))
+    assert {each.shape.copied for each in large if each.shape.fill} == copied

@@ -27,7 +27,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 _FLOATS = (None, "float16", "bfloat16", "float32")
 _WHOLE = ("int32", "int64", "bool")
 _TAKEN: tuple[str, ...] = ("op", "contiguous", "independent", "dtype", "backward", "poison", "fence", "calls", "seed")
-_TAKEN += ("spare_tokens", "batch_copies")
+_TAKEN += ("spare_tokens", "batch_copies", "sequence_copies")
 _LARGEST_SIZE = 2**24
 _MOST_LISTED = 100
 
