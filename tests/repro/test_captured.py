@@ -281,6 +281,17 @@ def test_a_defined_operators_call_keeps_its_options_and_sizes(monkeypatch):
         difftest.save_case(FILE, gated, normal(5, 50))
 
 
+def test_sizes_that_no_tensor_shows_are_not_searched_without_end(monkeypatch):
+    monkeypatch.setitem(OPERATORS, "doubled", None)
+
+    @difftest.operator(sizes=dict.fromkeys("ABC", range(1, 128)), inputs={"x": "A*B*C"}, outputs={"out": "A*B*C"})
+    def doubled(x):
+        return 2 * x
+
+    with pytest.raises(UsageError, match="no tensor shows A or B or C alone, and they have over 1,000,000 values"):
+        difftest.save_case(FILE, doubled, normal(24))
+
+
 def test_options_that_do_not_apply_to_a_cache():
     op, tensors, options = paged()
     [saved] = casefile.load(difftest.save_case(FILE, op, *tensors, **options, rotary_interleaved=True)).cases()
