@@ -2,7 +2,7 @@
 
 import difflib
 import math
-from collections.abc import Callable, Container, Iterable, Mapping
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -233,6 +233,18 @@ class Space:
     def copies(self, case: Case) -> int:
         """How many times over the kernel is given the case's tokens."""
         return math.prod(int(case.get(name, 1)) for name in self._copying)
+
+    def joins(self, case: Case) -> bool:
+        """Whether its copies make one long sequence."""
+        return "sequence_copies" in self._copying and case["sequence_copies"] > 1
+
+    def as_limited(self, case: Case, counts: Iterable[int]) -> Iterator[Case]:
+        """What limits see of a copied case: the call made of each count of copies; and any copies, as a batch's."""
+        one = self.near(case)
+        for count in counts:
+            grown = {"seqlen": (one.seqlen[0] * count,)} if self.joins(case) else {"batch": one.batch * count}
+            yield one.replace(**grown)
+        yield one.replace(batch_copies=self.copies(case))
 
     @cached_property
     def _copying(self) -> list[str]:

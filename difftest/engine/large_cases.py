@@ -97,15 +97,11 @@ def _filled(case: Case, shape: Shape, within: Domain) -> Case | None:
 
 
 def _is_taken(case: Case, domain: Domain) -> bool:
-    """The kernel's constraints hold for the call that it gets, too. Those on `batch_copies` hold for any copies."""
-    space, plain = domain.space, domain.space.near(case)
+    """The kernel's constraints hold for the call that it gets, too."""
+    space = domain.space
     if (copies := space.copies(case)) == 1:
         return True
-    if case.batch_copies > 1:
-        calls = [plain.replace(batch=case.batch * size) for size in _sizes(copies)]
-    else:
-        calls = [plain.replace(seqlen=(case.seqlen[0] * size,)) for size in _sizes(copies)]
-    return not any(violated(space, domain.limits, each) for each in (*calls, plain.replace(batch_copies=copies)))
+    return not any(violated(space, domain.limits, each) for each in space.as_limited(case, _sizes(copies)))
 
 
 def compiled_for(large: Large, space: Space) -> list[Case]:

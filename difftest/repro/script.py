@@ -228,7 +228,7 @@ class Writer:
 
     def _copied(self, name: str, call: Call) -> Iterator[str]:
         x, count = f"tensors[{name!r}]", self._copies
-        if call.operator.specs[name].role == "index" and self.case.get("sequence_copies", 1) > 1:
+        if call.operator.specs[name].role == "index" and call.operator.space.joins(self.case):
             yield f"{x} *= {count}"
         elif call.operator.specs[name].role == "index":
             yield f"{x} = torch.cat([{x}[:1], {x}.diff().repeat({count})]).cumsum(0).to({x})"

@@ -20,7 +20,7 @@ _COMPARED_AT_ONCE = 2**26
 
 def copied_axis(operator: Operator, case: Case, name: str) -> int | None:
     """The one along which this tensor's copies lie."""
-    joined = case.get("sequence_copies", 1) > 1
+    joined = operator.space.joins(case)
     kinds = ["positions"] * (joined or operator.space.ragged(case)) + ["sequences"] * (not joined)
     return next((i for kind in kinds for i, axis in enumerate(operator.axes(name)) if axis.kind == kind), None)
 
@@ -30,7 +30,7 @@ class CopiedCall(Call):
 
     def _take(self, case: Case, values: dict[str, Tensor]) -> None:
         super()._take(case, values)
-        self._copies, self._joined = self.operator.space.copies(case), case.get("sequence_copies", 1) > 1
+        self._copies, self._joined = self.operator.space.copies(case), self.operator.space.joins(case)
         self.values = {name: self._repeated(name, x.to(self._device)) for name, x in values.items()}
 
     def _axis(self, name: str) -> int | None:

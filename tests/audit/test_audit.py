@@ -13,7 +13,7 @@ CORRECT_BY_OP = {getattr(catalog.KERNELS[name], ATTRIBUTE).op: name for name in 
 
 
 def test_the_catalog_is_as_large_as_the_docs_say():
-    assert (len(catalog.BUGGY), len(catalog.CORRECT), len(catalog.KERNELS)) == (296, 59, 355)
+    assert (len(catalog.BUGGY), len(catalog.CORRECT), len(catalog.KERNELS)) == (296, 60, 356)
 
 
 def test_the_quick_audit_catches_every_fault_and_rejects_no_sound_kernel(cli_process, tmp_path):

@@ -131,12 +131,15 @@ def test_cases_saved_on_a_gpu_give_the_same_bits_here(name):
 CORRECT = {"attention": "eager_float32", "attention_varlen": "varlen_flash", "attention_decode": "decode_eager"}
 CORRECT |= {"attention_paged": "paged_flash", "mla_decode": "mla_exp2"}
 CORRECT |= {"kda": "kda_recurrent", "kda_fused": "kda_fused_recurrent", "kda_decode": "kda_decode_recurrent"}
+CORRECT |= {"gated_delta": "gated_delta_recurrent", "gated_delta_decode": "gated_delta_decode_recurrent"}
 
 
 def sound_for(known):
     case = casefile.load(Path(known.case)).case
     if case.get("kv_dtype") == "float8_e4m3fn":
         return "difftest.audit.catalog:serving_dequantised"
+    if case.get("k_new"):
+        return "difftest.audit.catalog:serving_append"
     if case["op"] in SHIPPED:  # in float32, its reference is a correct kernel
         return f"difftest.operators.shipped.{case['op']}:{case['op']}"
     return "difftest.audit.catalog:" + ("fp8_folded" if case["dtype"] == "float8_e4m3fn" else CORRECT[case["op"]])
@@ -151,6 +154,7 @@ def test_a_sound_kernel_passes_each_saved_case(sound):
         for name, known in BUILT_IN.items():
             if sound_for(known) == sound:
                 cases = [fitted(case, backend) for case in casefile.load(Path(known.case)).cases()]
+                cases = [case.replace(dtype="float32") for case in cases] if op in SHIPPED else cases
                 if not backend.space.is_far(cases[-1]):  # those take gigabytes
                     assert worker.run_saved(cases, 1, {}).status == "passed", name
 
