@@ -27,6 +27,8 @@ def parameters(case: Case, channels: int) -> dict[str, Tensor]:
             rate, bias = 2.75 * rate, 4.625 * bias - 6.875
         case "wide":
             rate, bias = 5.0 * rate - 3.0, 8.0 * bias - 4.0
+        case "low":  # the lowest of those rates, at which a gate of -5 gives softplus an input past the range of `exp`
+            rate, bias = 0.0625 * rate - 3.0, 8.0 * bias - 4.0
     return {"A_log": rate.float(), "dt_bias": bias.float()}
 
 

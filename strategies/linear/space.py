@@ -146,7 +146,7 @@ _RAW = (
         fixable=True,
     ),
     Field("norms", "recipe for the lengths of raw q and k", ("normal", "small", "large", "mixed")),
-    Field("gate_params", "recipe for A_log and dt_bias", ("uniform", "zero", "model", "wide")),
+    Field("gate_params", "recipe for A_log and dt_bias", ("uniform", "zero", "model", "wide", "low")),
 )
 
 KDA_FUSED = replace(

@@ -104,7 +104,12 @@ def test_values_and_gradients_are_those_of_the_token_loop_in_scripts(op, bound):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("op", "recipe"), [*(("kda_fused", each) for each in RECIPES[:7]), *(("gated_delta", each) for each in RECIPES[:4])]
+    ("op", "recipe"),
+    [
+        *(("kda_fused", each) for each in RECIPES[:7]),
+        ("kda_fused", {"gates": "strong", "gate_params": "low", "dtype": "float16"}),
+        *(("gated_delta", each) for each in RECIPES[:4]),
+    ],
 )
 def test_sound_kernels_are_within_bounds(op, recipe):
     case = case_of(op, **recipe)
@@ -137,7 +142,7 @@ TRIGGERS = {
     "bound_as_clamp": {"lower_bound": -1.0},
     "bound_fixed": {"lower_bound": -2.5},
     "bias_after_rate": {"lower_bound": -5.0},
-    "softplus_overflows": {"gates": "strong", "gate_params": "wide", "v_heads": 4},
+    "softplus_overflows": {"gates": "strong", "gate_params": "low", "v_heads": 1, "heads": 1},
     "softplus_cut_early": {"gate_params": "wide", "v_heads": 4, "dtype": "float16"},
     "half_softplus": SLOW | {"gate_params": "model"},
     "rate_of_first_heads": {"v_heads": 5},
