@@ -85,6 +85,10 @@ class Numerics:
             made[name] = narrowed(noise, self.dtype(name, case)).view(shape)
         return made
 
+    def flaw(self, case: Case) -> str:
+        """Why no kernel can be blamed on this case's inputs, if that is so."""
+        return ""
+
     def in_memory(self, case: Case, values: dict[str, Tensor]) -> dict[str, Tensor]:
         """What a kernel is handed, where that differs from `values` in ways that must not change a result."""
         return values

@@ -73,6 +73,8 @@ class CaseRunner:
                 verdict = Verdict("declined", reason="a batch that is copied cannot be timed; raise `batch` instead")
             elif job in DRY_JOBS:
                 verdict = self._dry.run(case, job)
+            elif flaw := self.judge.numerics.flaw(case):
+                verdict = Verdict("unchecked", reason=flaw)
             elif job not in ("lap", "release"):
                 verdict = self._examine(case, job, options)
                 verdict.lines = self._meter.take() if verdict.status == "passed" else {}

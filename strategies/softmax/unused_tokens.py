@@ -17,6 +17,12 @@ def allotted(case: Case, side: str) -> list[int]:
     return [n + (_GAPS[n % len(_GAPS)] if case.get(f"seqused_{side}") else 0) for n in case[f"seqlen_{side}"]]
 
 
+def broadcasts_poison(case: Case) -> bool:
+    """Whether the first token is unused, and the element of the incoming gradient that stands for all is poison."""
+    starts_unused = case.get("seqused_q") and not case.seqlen_q[0]
+    return bool(starts_unused) and case.get("layout_do") == "broadcast" and case.poison != "zeros"
+
+
 def with_unused_tokens(case: Case, values: dict[str, Tensor]) -> dict[str, Tensor]:
     values = dict(values)
     for side in (side for side in "qk" if case.get(f"seqused_{side}")):
@@ -28,8 +34,6 @@ def with_unused_tokens(case: Case, values: dict[str, Tensor]) -> dict[str, Tenso
             x, axis = values[name], _TOKEN_AXES[side][name]
             shape = (*x.shape[:axis], sum(allotted(case, side)), *x.shape[axis + 1 :])
             filled = bits(x).new_full(shape, poison_bits(case.poison, x.dtype) if x.is_floating_point() else 0)
-            if name == "do" and case.layout_do == "broadcast" and not case.seqlen_q[0]:
-                filled[0] = bits(x)[0]  # its first element is to stand for all, so that cannot be poison
             values[name] = filled.index_copy_(axis, place, bits(x)).view(x.dtype)
         values |= {f"cu_seqlens_{side}": starts, f"seqused_{side}": used}
     return values

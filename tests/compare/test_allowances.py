@@ -251,7 +251,11 @@ def test_values_may_be_rounded_after_their_descale_and_one_lost_key_still_shows(
     assert [twin.v_descale for twin in twins if twin.logits == "every_key"] == [True, False]
 
 
-def test_a_broadcast_gradient_is_not_an_unused_token():
+def test_a_gradient_that_is_broadcast_from_poison_keeps_its_bits_and_blames_no_kernel():
     fields = {"dtype": "float16", "batch": 2, "seqlen_q": [0, 2], "seqlen_k": [1, 2], "head_dim": 64, "backward": True}
     fields |= {"seqused_q": True, "layout_do": "broadcast", "poison": "finite"}
-    assert judged(case_runner("serving_used_tokens", "attention_varlen"), **fields).status == "passed"
+    sound = case_runner("serving_used_tokens", "attention_varlen")
+    assert checksum(values(complete(sound.backend.space, fields))) == "28e96b0454c1b4ff"
+    assert judged(sound, **fields).status == "unchecked"
+    assert judged(sound, **fields | {"seqlen_q": [1, 2]}).status == "passed"
+    assert judged(sound, **fields | {"poison": "zeros"}).status == "passed"

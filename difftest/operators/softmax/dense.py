@@ -19,7 +19,7 @@ from ...strategies.case import Case
 from ...strategies.common import DESCALES, FP8, lengths_of, scale_of
 from ...strategies.softmax import masks, values
 from ...strategies.softmax.distributions import window_of
-from ...strategies.softmax.unused_tokens import allotted
+from ...strategies.softmax.unused_tokens import allotted, broadcasts_poison
 from ..conventions import Conventions
 from ..numerics import Arguments, Probe, RunProbe
 from ..query_key import QueryKey
@@ -109,6 +109,9 @@ class Attention(QueryKey, MeasuredSoftmax):
             "softcap": float(case.get("softcap", 0)) or None,
             "return_lse": case.return_lse,
         }
+
+    def flaw(self, case: Case) -> str:
+        return "its incoming gradient is broadcast from an unused token's poison" if broadcasts_poison(case) else ""
 
     def _longest(self, case: Case) -> Arguments:
         spare = self.spare_tokens(case)
