@@ -73,8 +73,6 @@ class CaseRunner:
                 verdict = Verdict("declined", reason="a batch that is copied cannot be timed; raise `batch` instead")
             elif job in DRY_JOBS:
                 verdict = self._dry.run(case, job)
-            elif flaw := self.judge.numerics.flaw(case):
-                verdict = Verdict("unchecked", reason=flaw)
             elif job not in ("lap", "release"):
                 verdict = self._examine(case, job, options)
                 verdict.lines = self._meter.take() if verdict.status == "passed" else {}
@@ -113,6 +111,8 @@ class CaseRunner:
         return Verdict("passed", fatal=True)
 
     def _examine(self, case: Case, job: str, options: Mapping[str, Any]) -> Verdict:
+        if flaw := self.judge.numerics.flaw(case):
+            return Verdict("unchecked", reason=flaw)
         with self._meter.counting(job == "check"):
             call, copies, problems = self.caller.outcome(case)
         suspect = torch.stack(self._suspicions(call))

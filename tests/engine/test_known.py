@@ -123,7 +123,7 @@ def test_a_known_failure_covers_only_its_versions_and_its_symptom():
 @pytest.mark.parametrize(
     "name", [n for n, x in BUILT_IN.items() if casefile.load(Path(x.case)).kind not in ("crash", "exit")]
 )
-def test_cases_saved_on_a_gpu_give_the_same_bits_here(name):
+def test_a_known_failures_case_gives_the_bits_of_its_checksum(name):
     saved = casefile.load(Path(BUILT_IN[name].case))
     assert checksum(values(saved.cases()[-1])) == saved.checksum
 
