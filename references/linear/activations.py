@@ -149,13 +149,17 @@ class _Activated:
             yield self.tokens._replace(scale=float(rounded.pop("scale")), **rounded)
 
     def _shifted(self) -> Iterator[Tokens]:
-        """Every gate errs the same way, which is the worst case. So does every beta, and then every other one."""
+        """Every gate errs the same way, which is the worst case. So does every beta, and then every other one.
+
+        The betas err both ways, since in one sample their errors may cancel those of the gates.
+        """
         if not self.sigmoid_error:
             return
         g, beta, bound = self.tokens.g, self.tokens.beta, self.lower_bound
         g = g if bound is None else g + bound * self._tanh_error(g / bound)
         shift = self.beta_scale * self._tanh_error(beta / self.beta_scale)
         yield self.tokens._replace(g=g, beta=beta + shift)
+        yield self.tokens._replace(g=g, beta=beta - shift)
         shift[::2] *= -1
         yield self.tokens._replace(g=g, beta=beta + shift)
 

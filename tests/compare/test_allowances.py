@@ -259,3 +259,11 @@ def test_a_gradient_that_is_broadcast_from_poison_keeps_its_bits_and_blames_no_k
     assert judged(sound, **fields).status == "unchecked"
     assert judged(sound, **fields | {"seqlen_q": [1, 2]}).status == "passed"
     assert judged(sound, **fields | {"poison": "zeros"}).status == "passed"
+
+
+def test_a_coarse_sigmoids_errors_in_beta_do_not_cancel_those_in_the_gate():
+    fields = {"dtype": "float16", "backward": True, "seqlen": [64, 64], "head_dim": 16, "heads": 2, "v_heads": 2}
+    fields |= {"scale": 0.05, "gates": "resets", "keys": "needle", "betas": "low", "lower_bound": -5.0, "seed": 95}
+    fields |= {"layout_v": "broadcast", "layout_do": "broadcast", "output_final_state": True}
+    verdict = judged(case_runner("kda_fused_coarse_tanh", "kda_fused"), **fields)
+    assert verdict.status == "passed" and verdict.shares["dk"] < 0.5
