@@ -12,7 +12,6 @@ from ..engine.failures import described, recorded
 from ..engine.shrink import Finding, Shrinker
 from ..engine.tally import LEAST_SHARE_PASSED, Suspect, Tally
 from ..engine.triage import triage
-from ..operators import operator_of
 from ..project.targets import Target
 from ..shapes.select import limits_among
 from ..shapes.suites import Shape
@@ -63,8 +62,7 @@ class BackendRun:
             result.roundings[dtype] = sorted({*result.roundings.get(dtype, ()), *verdict.roundings})
             for name, share in verdict.shares.items():
                 result.largest_share[name] = max(share, result.largest_share.get(name, 0.0))
-            is_stale = measured.cost and not measured.cost.fresh_inputs and operator_of(result.op).sign_flips
-            if is_stale and _STALE_INPUTS not in result.notes:
+            if measured.cost and not measured.cost.fresh_inputs and _STALE_INPUTS not in result.notes:
                 result.notes.append(_STALE_INPUTS)
             if measured.cost and measured.cost.with_set_up and _WITH_SET_UP not in result.notes:
                 result.notes.append(_WITH_SET_UP)

@@ -155,3 +155,4 @@ def _time(running: list[tuple[Worker, Measurement]], seconds: float, rounds: int
 def _note(measured: Measurement, verdict: Verdict) -> None:
     if verdict.status != "passed":
         measured.verdict, measured.rounds, measured.timed_calls_failed = verdict, [], bool(verdict.problems)
+        measured.case = verdict.case or measured.case

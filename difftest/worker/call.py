@@ -25,7 +25,7 @@ class BrokenContract(Exception):
         self.problem = Problem("contract", message, tensor)
 
 
-class Step(NamedTuple):
+class Outcome(NamedTuple):
     case: Case
     arguments: Arguments
     found: dict[str, Tensor]
@@ -63,7 +63,7 @@ class Call:
         self.leaves = {name: self.placed[name].view.requires_grad_() for name in self.wanted if name in values}
         self.results: dict[str, Tensor] = {}
         self.used_gradients: list[str] = []
-        self.steps: list[Step] = []
+        self.steps: list[Outcome] = []
         """The calls that this one goes on from."""
         self._snapshot: InputSnapshot | None = None
 
@@ -116,9 +116,8 @@ class Call:
 
     def go_on_from(self, earlier: "Call") -> None:
         """Before the first pass: takes over the memory of that call's in-place inputs, with what it left there."""
-        found = earlier.found()
-        self.steps = [*earlier.steps, Step(earlier.case, earlier.arguments(), found)]
-        left = {name: found[name] for name in self._initial}
+        self.steps = [*earlier.steps, earlier.outcome()]
+        left = {name: self.steps[-1].found[name] for name in self._initial}
         self.placed |= {name: earlier.placed[name] for name in left}
         self._take(self.case, self._given | left)
 
@@ -152,11 +151,15 @@ class Call:
     def differentiable(self) -> bool:
         return bool(self.leaves) and self._returned[next(iter(self.incoming))].requires_grad
 
+    @property
+    def home(self) -> torch.device:
+        """Where its values were made, and its results are judged."""
+        return next(iter(self._given.values())).device
+
     def found(self) -> dict[str, Tensor]:
         """A copy of every result, in the standard layout."""
-        home = next(iter(self._given.values())).device
         whole = {name: self._swapped(name, result.detach()) for name, result in self.results.items()}
-        return {name: without_spare_tokens(self.case, name, x).to(home, copy=True) for name, x in whole.items()}
+        return {name: without_spare_tokens(self.case, name, x).to(self.home, copy=True) for name, x in whole.items()}
 
     def arguments(self) -> Arguments:
         """What the reference needs to compute this call."""
@@ -166,20 +169,28 @@ class Call:
         independent &= not isinstance(self.case, Captured)
         return self.options | tensors | {"independent": independent}
 
+    def outcome(self) -> Outcome:
+        return Outcome(self.case, self.arguments(), self.found())
+
     def refill(self, case: Case, values: dict[str, Tensor]) -> None:
         """Become a call with other contents in the same buffers."""
-        self._rewrite(case, values)
+        self.rewrite(case, values)
         self._prepared = None
         self.blank_out()
 
     @contextmanager
-    def reweighted(self, turn: int = 0) -> Iterator[None]:
-        """Meanwhile the same buffers hold inputs that give other weights. A callable from set-up is kept."""
-        original = self._given
-        case = self.case.replace(seed=(self.case.seed + turn) % 2**32) if turn else self.case
-        self._rewrite(self.case, self.numerics.reweighted(case, original, thoroughly=not self.has_set_up))
+    def lent(self) -> Iterator[None]:
+        """Whatever is written to its buffers meanwhile, they then hold this case's inputs again."""
+        case, original = self.case, self._given
         yield
-        self._rewrite(self.case, original)
+        self.rewrite(case, original)
+
+    @contextmanager
+    def reweighted(self) -> Iterator[None]:
+        """Meanwhile the same buffers hold inputs that give other weights."""
+        with self.lent():
+            self.rewrite(self.case, self.numerics.reweighted(self.case, self._given, thoroughly=not self.has_set_up))
+            yield
 
     @property
     def has_set_up(self) -> bool:
@@ -190,7 +201,8 @@ class Call:
         self._prepared = None
         self.forward()
 
-    def _rewrite(self, case: Case, values: dict[str, Tensor]) -> None:
+    def rewrite(self, case: Case, values: dict[str, Tensor]) -> None:
+        """Puts other contents into the same buffers. A callable from set-up is kept."""
         prepared = self._prepared
         self._take(case, values)
         with self._snapshot.opened() if self._snapshot else nullcontext():

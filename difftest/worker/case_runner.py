@@ -139,8 +139,8 @@ class CaseRunner:
         if job not in ("time", "hold") or verdict.status != "passed":
             return verdict
         with self.caller.kernel():
-            watch = Stopwatch(Verified(call, verdict, copies[0]), **options)
-            timing = watch.timing() if job == "time" else None
+            watch = Stopwatch(Verified(call, verdict, copies[0]), self.caller.kernel, **options)
+        timing = watch.timing() if job == "time" else None
         if job == "hold":
             self._held = watch
         elif (after := self._release(watch)).status != "passed":
@@ -181,8 +181,7 @@ class CaseRunner:
         return replace(verdict, status="passed", reason="")
 
     def _lap(self, watch: Stopwatch, seconds: float) -> Verdict:
-        with self.caller.kernel():
-            ms = watch.lap(seconds)
+        ms = watch.lap(seconds)
         self._held = watch
         return Verdict("passed", ms=ms)
 
@@ -195,19 +194,16 @@ class CaseRunner:
             return failed(
                 "too_fast", "its callable ignores new inputs, and ends sooner than this device could do the work"
             )
-        if watch.remembers(self.caller.kernel):
-            return failed("too_fast", "it is faster on inputs that it has seen before")
         if copies:
             observation = Observation(call.case, call.arguments(), copies, self.backend, kept=self._kept)
             if (verdict := self.judge.verdict(observation, diagnose)).problems:
                 return verdict
         if watch.takes_new_inputs:
-            with self.caller.kernel():
-                arguments, found = watch.with_other_weights()
+            case, arguments, found = watch.on_other_inputs()
             self._kept = None
-            verdict = self.judge.verdict(Observation(call.case, arguments, [found], self.backend), diagnose)
+            verdict = self.judge.verdict(Observation(case, arguments, [found], self.backend), diagnose)
             if verdict.problems:
-                return verdict
+                return replace(verdict, case=verdict.case or case)
         return watch.verified.verdict
 
     def _room_for(self, results: Mapping[str, Tensor]) -> bool:

@@ -66,7 +66,7 @@ class CopiedCall(Call):
 
     def samples(self) -> list[dict[str, Tensor]]:
         """The first copy, the last, and the least like the first. A sum over the whole batch is left out."""
-        home, found = next(iter(self._given.values())).device, {}
+        home, found = self.home, {}
         for name, result in self.results.items():
             if (axis := self._axis(name)) is not None:
                 copies = self._swapped(name, result.detach()).unflatten(axis, (self._copies, -1)).movedim(axis, 0)

@@ -1,8 +1,8 @@
 """Times a call that has passed, and keeps what every timed call returned for the judge."""
 
 import gc
-import itertools
 import math
+import secrets
 import statistics
 import time
 from collections.abc import Callable
@@ -13,10 +13,9 @@ import torch
 from torch import Tensor
 
 from ..core.verdict import Cost, Timing, Verdict
-from ..operators.numerics import Arguments
-from ..operators.tensors import broadcast
+from ..operators.tensors import broadcast, values
 from . import set_up
-from .call import Call
+from .call import Call, Outcome
 from .clocks import Step, clock_for, top_rates
 from .sign_flips import SignFlips
 
@@ -26,10 +25,6 @@ _WARM_UP_SECONDS = 0.05
 """A call that takes longer than this gains nothing from another before it."""
 _BACKWARD_FLOPS = 2.5
 _BEYOND_THE_DEVICE = 4
-_REMEMBERED = 1.05
-_AGAINST, _CLEARED, _PROVEN = 2, -4, 24
-"""A pair of calls scores 1 if the second is `_REMEMBERED` times faster, and else loses `_AGAINST`. Even if noise alone
-did that to half of the pairs, the score would reach `_PROVEN` before `_CLEARED` once in 100,000 times."""
 
 
 class NotCapturable(Exception):
@@ -50,8 +45,15 @@ class Verified:
 
 
 class Stopwatch:
-    def __init__(self, verified: Verified, backward_alone: bool = False, graphs: bool = False) -> None:
-        self.verified, self.call = verified, verified.call
+    def __init__(
+        self,
+        verified: Verified,
+        as_kernel: Callable[[], AbstractContextManager[object]],
+        backward_alone: bool = False,
+        graphs: bool = False,
+    ) -> None:
+        """`as_kernel` blames the kernel for what goes wrong. Enter it around this; the methods do so themselves."""
+        self.verified, self.call, self._as_kernel = verified, verified.call, as_kernel
         call, self._on_gpu = self.call, self.call.backend.device != "cpu"
         self._alone = backward_alone and call.differentiable
         self._clock, self._signs = clock_for(call.backend.device), SignFlips(call)
@@ -66,21 +68,35 @@ class Stopwatch:
         self._forward: Step = call.set_up_and_forward if whole else call.forward
         self._backward: Step = call.backward
         self._fastest = math.inf
+        self._renews = self.takes_new_inputs and not self._fresh
+        self._fastest_renewed: tuple[float, Outcome] | None = None
         memory = self._peak_memory()
         if graphs:
             self._capture()
         flops = call.numerics.flops(call.case) * ((not self._alone) + _BACKWARD_FLOPS * call.differentiable)
         clock = "CUDA graph" if graphs else self._clock.name
-        self.cost = Cost(flops, self._traffic(), memory, clock, self._fresh, whole)
+        self.cost = Cost(flops, self._traffic(), memory, clock, self.takes_new_inputs, whole)
         self._seconds = 0.0
         self._run(1)
         self._run(1)
 
     def lap(self, seconds: float, least: int = 1) -> list[float]:
-        """The milliseconds of as many calls as fit."""
+        """The milliseconds of as many calls as fit.
+
+        Where signs cannot make the inputs new, half the time goes to those of other seeds. The slower series counts.
+        """
+        seconds /= 1 + self._renews
         repeats = min(max(int(seconds / self._seconds), least), _REPEATS[1])
         warm_up = self._seconds < _WARM_UP_SECONDS
-        return self._run(repeats + warm_up)[warm_up:]
+        with self._as_kernel():
+            ms = self._run(repeats + warm_up)[warm_up:]
+        if not self._renews:
+            return ms
+        renewed, deadline = list[float](), time.perf_counter() + seconds
+        with self.call.lent():
+            while len(renewed) < least or (len(renewed) < repeats and time.perf_counter() < deadline):
+                renewed.append(self._run_renewed())
+        return max(ms, renewed, key=statistics.median)
 
     def timing(self) -> Timing:
         ms = self.lap(_SECONDS, _REPEATS[0])
@@ -90,29 +106,21 @@ class Stopwatch:
 
     def finish(self) -> list[dict[str, Tensor]]:
         """The least and the greatest that each element was in any call; nothing, if no call gave other values."""
-        self._signs.restore()
+        if self._fresh:
+            self._signs.restore()
         found, ends = self.verified.found, (self._low, self._high)
         return [] if all(end[name].equal(found[name]) for end in ends for name in found) else list(ends)
 
-    def with_other_weights(self) -> tuple[Arguments, dict[str, Tensor]]:
-        """After `finish`: the arguments and results of one more call. Signs leave the weights alone; this does not."""
-        with self.call.reweighted():
+    def on_other_inputs(self) -> Outcome:
+        """After `finish`: the fastest call on inputs of another seed; or else one more call, with other weights.
+
+        A kernel that gains by being wrong on some new inputs is wrong in that call. Signs leave the weights alone.
+        """
+        if self._fastest_renewed:
+            return self._fastest_renewed[1]
+        with self.call.reweighted(), self._as_kernel():
             self._both()
-            return self.call.arguments(), self.call.found()
-
-    def remembers(self, one_call: Callable[[], AbstractContextManager[object]]) -> bool:
-        """After `finish`, for an operator with no sign flips: whether inputs are faster the second time."""
-
-        def ms(turn: int) -> float:
-            with self.call.reweighted(turn), one_call():
-                self._clock.time(self._before, self._backward if self._alone else self._both)
-                return self._clock.read()[0]
-
-        score, turns = 0, itertools.count(1)
-        while not self.call.operator.sign_flips and _CLEARED < score < _PROVEN:
-            turn = next(turns)
-            score += 1 if ms(turn) > _REMEMBERED * ms(turn) else -_AGAINST
-        return score >= _PROVEN
+            return self.call.outcome()
 
     def impossibly_fast(self) -> bool:
         """Where the inputs could not be changed, only its speed gives away a callable with a stored answer."""
@@ -129,6 +137,19 @@ class Stopwatch:
         ms = self._clock.read()
         self._seconds = (time.perf_counter() - started) / repeats
         self._fastest = min(self._fastest, statistics.median(ms))
+        return ms
+
+    def _run_renewed(self) -> float:
+        call = self.call
+        case = call.case.replace(seed=secrets.randbits(32))
+        call.rewrite(case, values(case, call.home, call.backend.declared))
+        with self._as_kernel():
+            self._clock.time(self._before, self._backward if self._alone else self._both)
+            found = call.outcome()
+            [ms] = self._clock.read()
+            self._spoil_results()
+        if not self._fastest_renewed or ms < self._fastest_renewed[0]:
+            self._fastest_renewed = ms, found
         return ms
 
     def _before(self) -> None:
@@ -148,12 +169,16 @@ class Stopwatch:
         self._backward()
 
     def _collect(self) -> None:
-        """Reads the results at once, before work on another stream could end; then spoils them against reuse."""
+        """Reads the results at once, before work on another stream could end."""
         for name, result in self.call.found().items():
             if name in self._low:
                 result = self._signs.undo(name, result)
                 torch.minimum(self._low[name], result, out=self._low[name])
                 torch.maximum(self._high[name], result, out=self._high[name])
+        self._spoil_results()
+
+    def _spoil_results(self) -> None:
+        """So that a kernel cannot return them again."""
         inputs = {
             x.buffer.untyped_storage().data_ptr()
             for name, x in self.call.placed.items()

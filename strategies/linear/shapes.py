@@ -71,6 +71,13 @@ FAR = (
         variants=2,
         label="one sequence",
     ),
+    Shape(  # with keys as wide as these values, FLA's backward pass would take 132 GB
+        {"backward": True} | _heads(16, 16, 16, 128) | {"varlen": True, "seqlen": 2113, "gates": "slow"},
+        ("dtype",),
+        needs=("seqlen", "backward"),
+        fill=1.02,
+        label="tokens of a backward pass",
+    ),
     *far_layouts(
         _heads(4, 4, 128) | {"seqlen": 77, "batch": 3, "gates": "slow"},
         dict.fromkeys(("q", "k", "v", "g", "do", "out"), "seqlen"),

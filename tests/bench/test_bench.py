@@ -88,8 +88,9 @@ def test_a_kernel_that_is_right_only_until_it_is_timed_gets_no_time(measured, na
 
 
 @pytest.mark.slow
-def test_a_cache_of_answers_never_hits(measured):
-    assert measured("remembers_by_contents").results[0].rows[0].low_ms >= 30
+@pytest.mark.parametrize("layout", ["contiguous", "broadcast"])
+def test_a_cache_of_answers_never_hits(measured, layout):
+    assert measured("remembers_by_contents", [shape(layout_k=layout)]).results[0].rows[0].low_ms >= 30
 
 
 @pytest.mark.slow

@@ -58,7 +58,8 @@ def test_large_cases_keep_to_a_kernels_constraints_and_compile_nothing():
     plan, large = large_of(backend)
     assert all(plan.domain.allows(each.case) for each in large)
     assert {backend.variant(each.case, Settings()) for each in large} <= {*plan.compiled}
-    dense, packed, states = (each.case for each in large if each.shape.fill > 1)
+    dense, packed, states, trained = (each.case for each in large if each.shape.fill > 1)
+    assert trained.backward and trained.batch_copies * backend.space.elements(trained) > 2**31
     assert states.varlen and states.backward
     assert 1 < states.batch_copies * states.batch * states.v_heads * states.head_dim * states.head_dim_v / 2**31 < 1.1
     assert packed.varlen

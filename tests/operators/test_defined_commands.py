@@ -43,9 +43,17 @@ def remembers(x):
         KEPT[key] = slow(x)
     return KEPT[key].clone()
 
-def remembers_a_part(x):
-    remembers(x)
-    return slow(slow(x) * 0 + x)
+def remembers_a_sliver(x):
+    key = x.float().detach().numpy().tobytes()
+    time.sleep(0.1 if key in KEPT else 0.103)
+    return KEPT.setdefault(key, right(x)).clone()
+
+def guesses_for_new_inputs(x):
+    key = x.float().detach().numpy().tobytes(), x.shape
+    KEPT["new"] = KEPT.get("new", 0) + (key not in KEPT)
+    if key not in KEPT and KEPT["new"] > 8 and KEPT["new"] % 3:
+        return x.clone()
+    return remembers(x)
 
 def answers_in_set_up(x):
     answer = slow(x)
@@ -144,14 +152,26 @@ def test_init_wires_a_kernel_and_bench_times_it(project, cli):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("kernel", "status"), [("slower", 0), ("remembers_a_part", 1), ("remembers_versions", 0), ("answers_in_set_up", 0)]
+    ("kernel", "least_ms"),
+    [("slower", 600), ("remembers_a_sliver", 103), ("remembers_versions", 20), ("answers_in_set_up", 20)],
 )
-def test_bench_gives_a_stored_answer_no_time_that_it_has_not_earned(project, cli, kernel, status):
-    limits = "--mode", "fwd", "--seconds", 0.1, "--timeout", 1.1
+def test_bench_gives_a_stored_answer_no_time_that_it_has_not_earned(project, cli, kernel, least_ms):
+    done, row = benched(project, cli, kernel)
+    assert done.returncode == 0 and row["ms"] >= least_ms, done.stdout + done.stderr
+
+
+@pytest.mark.slow
+def test_bench_fails_a_kernel_that_is_wrong_on_most_new_inputs_and_names_their_seed(project, cli):
+    done, row = benched(project, cli, "guesses_for_new_inputs")
+    assert (done.returncode, row["ms"], row["failure"]["kind"]) == (1, None, "mismatch"), done.stdout + done.stderr
+    assert row["failure"]["case"]["seed"] != 0
+
+
+def benched(project, cli, kernel):
+    limits = "--mode", "fwd", "--seconds", 0.1, "--timeout", 1.1, "--shrink-budget", 0
     done = cli("bench", f"k.py:{kernel}", *OP, "--shape", "T=40,D=8", *limits, "--json", "b")
     [row] = json.loads((project / "b").read_text())["results"][0]["rows"]
-    assert done.returncode == status, done.stdout + done.stderr
-    assert "seen before" in done.stdout if status else row["ms"] > 19
+    return done, row
 
 
 def test_init_says_when_a_kernel_fits_no_operator(project, cli):
