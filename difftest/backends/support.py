@@ -1,6 +1,7 @@
 """What adapters share."""
 
 import inspect
+import os
 import re
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
@@ -39,6 +40,13 @@ def require_module(name: str) -> ModuleSpec:
     if found := util.find_spec(name):
         return found
     raise ModuleNotFoundError(f"No module named {name!r}")
+
+
+def require_vllm() -> None:
+    """vLLM turns Triton off where it finds no GPU, and its interpreter too, unless the GPUs seem to be hidden."""
+    require_module("vllm")
+    if not torch.cuda.is_available():
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
 
 def require_nvidia(device: str, oldest: int, newest: int | None = None) -> int:

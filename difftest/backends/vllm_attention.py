@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ..core.declare import backend
-from .support import FP8_CACHES, HALF_DTYPES, SERVED, STALE_PAGES, Kernel, require_module, version_of
+from .support import FP8_CACHES, HALF_DTYPES, SERVED, STALE_PAGES, Kernel, require_vllm, version_of
 
 _GRID, _SEGMENTS = 128, 16  # as vLLM's Triton backend sizes the split path
 _OWN_SPLITS = 4
@@ -17,7 +17,7 @@ _COMPILED = ("dtype", "kv_dtype", "heads", "kv_heads", "head_dim", "head_dim_v",
 
 
 def unified(device: str) -> Kernel:
-    require_module("vllm")
+    require_vllm()
     from vllm.v1.attention.ops.triton_unified_attention import unified_attention
     from vllm.v1.kv_cache_interface import KVQuantMode
 
@@ -155,7 +155,7 @@ def mla(device: str) -> Kernel:
 
 
 def sparse(device: str) -> Kernel:
-    require_module("vllm")
+    require_vllm()
     from vllm.v1.attention.ops.xpu_mla_sparse import triton_bf16_mla_sparse_interface
 
     @backend(
@@ -176,7 +176,7 @@ def sparse(device: str) -> Kernel:
 
 
 def _decoder(device: str) -> Kernel:
-    require_module("vllm")
+    require_vllm()
     from vllm.v1.attention.ops.triton_decode_attention import decode_attention_fwd
 
     one = torch.ones((), device=device)  # as a layer passes it; given None, each call waits to make its own

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ..core.declare import backend
 from .pools import ANY_POOL, HEADS, ONE_TOKEN, POOL_SHAPE, compiled_by, packed, unit_strides
-from .support import ALL_DTYPES, HALF_DTYPES, Kernel, require_module, version_of
+from .support import ALL_DTYPES, HALF_DTYPES, Kernel, require_vllm, version_of
 
 _DRAFTS = ("seqlen<=1 if speculative=false", "padded=none,last,scattered,tokens")
 _COLUMN = "layout_state_indices=contiguous,offset,padded,spaced"  # it passes a column of the block table
@@ -17,14 +17,14 @@ _PREFILL = ("backward=false", "head_dim<=256")
 
 
 def _operations() -> Any:
-    require_module("vllm")
+    require_vllm()
     from vllm.third_party.flash_linear_attention import ops
 
     return ops
 
 
 def _kimi() -> Any:
-    require_module("vllm")
+    require_vllm()
     if torch.version.hip:
         from vllm.models.kimi_k3.amd.ops.third_party import kda
     else:

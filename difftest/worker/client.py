@@ -146,19 +146,20 @@ class Worker:
             self._given_up |= verdict.unguarded
             return self.run(case, job, tuning, timeout, steer, options)
         verdict.unguarded |= given_up
-        if job == "explain" and sent.fence != "off" and any(each.kind == "crash" for each in verdict.problems):
-            return self._located(sent, verdict)
+        can_locate = job == "explain" and (sent.fence != "off" or self.device_id)
+        if can_locate and any(each.kind == "crash" for each in verdict.problems):
+            return locate.located(verdict, sent.fence, lambda: self._repeated(sent, verdict.tuning))
         return verdict
 
     def _far_lock(self) -> DeviceLock:
         """Cases with offsets past 2^31 take turns at it, since each may need most of a device's memory."""
         return DeviceLock(f"{self.device_id}-far", True, self.stop)
 
-    def _located(self, case: Case, crash: Verdict) -> Verdict:
+    def _repeated(self, case: Case, tuning: Mapping[str, str]) -> locate.Repeat:
         with self.sibling() as other:
             other._variables = locate.ENVIRONMENT
-            again = other._run(case, "locate", crash.tuning, None, False, None)
-        return locate.located(crash, again, other._fenced, case.fence, other.printed)
+            again = other._run(case, "locate", tuning, None, False, None)
+        return locate.Repeat(again, other._fenced, other.printed)
 
     def _run(
         self,

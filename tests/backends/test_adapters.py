@@ -2,6 +2,7 @@
 
 import ast
 import builtins
+import os
 import re
 import symtable
 import sys
@@ -13,7 +14,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from difftest.backends import BUILT_IN, fa4, tables
+from difftest.backends import BUILT_IN, fa4, support, tables
 from difftest.backends.support import declining, keywords_of, require_nvidia
 from difftest.core.errors import Unavailable
 from difftest.core.settings import Settings
@@ -232,3 +233,12 @@ def test_an_adapter_copied_into_a_script_is_whole_and_clashes_with_nothing(name)
     own = Counter(node.name for node in tree.body if isinstance(node, ast.FunctionDef | ast.ClassDef))
     own.update(ast.unparse(node.targets[0]) for node in tree.body if isinstance(node, ast.Assign))
     assert [each for each, count in own.items() if count > 1 or re.fullmatch(SCRIPT_NAMES, each)] == []
+
+
+@pytest.mark.parametrize("has_gpu", [False, True])
+def test_vllm_is_made_to_keep_triton_where_there_is_no_gpu(monkeypatch, has_gpu):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0")
+    monkeypatch.setattr(support, "require_module", str)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: has_gpu)
+    support.require_vllm()
+    assert os.environ["CUDA_VISIBLE_DEVICES"] == "0" * has_gpu

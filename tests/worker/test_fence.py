@@ -7,6 +7,7 @@ import torch
 
 from difftest.core import casefile
 from difftest.core.settings import Settings
+from difftest.core.verdict import Verdict, failed
 from difftest.operators import space_of
 from difftest.project.targets import Target
 from difftest.repro.replay import replay
@@ -16,6 +17,7 @@ from difftest.strategies.layouts import place_as
 from difftest.worker import unmapped
 from difftest.worker.client import Worker
 from difftest.worker.fence import Fence
+from difftest.worker.locate import Repeat, located
 from difftest.worker.poisoned_allocator import PoisonedAllocator
 
 KERNELS = Path(__file__).parents[1] / "data" / "guarded_kernels.py"
@@ -115,6 +117,15 @@ def test_a_stray_read_faults_and_its_tensor_is_named(name, side, words, device):
         verdict = one.run(case(fence=side), "explain")
     assert [(each.kind, words in each.message) for each in verdict.problems] == [("crash", True)], verdict
     assert name in verdict.problems[0].detail, verdict
+
+
+@pytest.mark.parametrize("tensors", [("",), ("`k`", "`v`"), ("`k`", None)])
+def test_a_fault_that_comes_and_goes_names_its_launch_and_no_tensor(tensors):
+    trace = "a.py line 3, in f: dv_kernel[grid](\nwrappers.py line 9, in run: return run(*args)"
+    fault = failed("crash", "illegal access", trace)
+    repeats = iter(Repeat(Verdict("passed"), "`k`", "") if x is None else Repeat(fault, x, "") for x in tensors)
+    [problem] = located(failed("crash", "illegal access"), "start", lambda: next(repeats)).problems
+    assert problem.message == "illegal access, at a.py line 3, in f: dv_kernel[grid]("
 
 
 @pytest.mark.parametrize("device", DEVICES)
