@@ -91,7 +91,8 @@ def extend(device: str) -> Kernel:
             slots(block_table, page_size, cached, cache_seqlens),
         )
         mask = None if query_mask is None else _flat_mask(query_mask, queries.tolist(), cached.tolist())
-        arguments = (q, k[new], v[new], out, k, v, cu_seqlens_q, offsets(cached), prefix, mask, causal)
+        starts = cu_seqlens_q.long()  # as its server's are, so that a token's offset has 64 bits
+        arguments = (q, k[new], v[new], out, k, v, starts, offsets(cached), prefix, mask, causal)
         mask_starts, no_offsets = offsets(queries * cache_seqlens), torch.zeros_like(cached)
         lse = q.new_empty(q.shape[:2], dtype=torch.float32)
 

@@ -1,5 +1,6 @@
 """Writes a case's stand-alone script, and runs it once to see that it shows the failure."""
 
+import re
 import subprocess
 import sys
 import tempfile
@@ -12,6 +13,8 @@ from ..core.errors import UsageError
 from ..core.files import write_or_rescue
 from ..worker import reaper
 from .script import Writer
+
+_GPU_FAULT = re.compile(r"(CUDA|HIP) error|Triton Error|CUDA_ERROR|(CUDNN|CUBLAS)_STATUS")
 
 
 def write_and_try(writer: Writer, path: Path) -> str:
@@ -33,11 +36,15 @@ def write_and_try(writer: Writer, path: Path) -> str:
     shown = {
         "hang": status is None,
         "exit": "{'out'" not in output,
-        "crash": bool(status) and ("Traceback" not in output or writer.backend.device != "cpu"),
+        "crash": bool(status) and ("Traceback" not in output or bool(_GPU_FAULT.search(output))),
         "mismatch": "AssertionError" in output,
         "input_changed": "AssertionError" in output,
     }.get(kind, bool(status))
-    return f"{said}; run alone, it " + ("fails too" if shown else "does NOT show this failure, which needs our guards")
+    if shown:
+        return f"{said}; run alone, it fails too"
+    if status and "Traceback" in output:
+        return f"{said}; run alone, it fails in another way: {output.strip().splitlines()[-1]}"
+    return f"{said}; run alone, it does NOT show this failure, which needs our guards or comes and goes"
 
 
 def run(command: list[str], limit: float, **environment: str) -> tuple[int | None, str]:

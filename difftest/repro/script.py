@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
+from ..backends import BUILT_IN
 from ..core.backend import Backend
 from ..core.errors import UsageError
 from ..core.settings import Settings
@@ -181,10 +182,11 @@ class Writer:
 
     @property
     def _options(self) -> tuple[str, ...]:
-        """The kernel's own options to pass. A built-in adapter's are at their defaults when they are plain."""
+        """The kernel's own options to pass. A built-in backend's short script has their plain values in it."""
         cases, vary = (*self.before, self.case), self.backend.vary
         plain = all(case[name] == values[0] for case in cases for name, values in self.backend.declared.vary.items())
-        return () if self.target.built_in and plain and vary.keys() == self.backend.declared.vary.keys() else (*vary,)
+        is_short = self.target.built_in and BUILT_IN[self.target.text].script
+        return () if is_short and plain and vary.keys() == self.backend.declared.vary.keys() else (*vary,)
 
     def _inputs(self, index: int, call: Call) -> Iterator[str]:
         yield f"def inputs_{index}():"

@@ -1,12 +1,15 @@
 import subprocess
 import sys
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 
 from difftest.core import casefile
 from difftest.core.settings import Settings
+from difftest.core.verdict import failed
 from difftest.project.targets import Target
+from difftest.repro import run_script
 from difftest.repro.replay import replay
 
 pytestmark = pytest.mark.slow
@@ -150,3 +153,21 @@ def test_a_script_sees_a_write_past_a_tensor(tmp_path):
     script = tmp_path / "scripts" / "case.py"
     script.write_text(script.read_text().replace("found = run(", "found = {} and run("))
     assert subprocess.run([sys.executable, script]).returncode == 0
+
+
+def test_a_script_passes_an_adapters_options_even_at_their_plain_values(tmp_path):
+    pytest.importorskip("fla")
+    saved = casefile.CaseFile(format=1, case={"op": "kda_fused", "seqlen": 2, "head_dim": 16, "dtype": "float16"})
+    replay(saved, Path("c.json"), Target("fla.recurrent_fused"), Settings(device="cpu", out=tmp_path), script=True)
+    text = (tmp_path / "scripts" / "c.py").read_text()
+    assert "offsets=x.get('offsets')" in text and "'offsets': 'int32'" in text
+
+
+@pytest.mark.parametrize(
+    ("last_line", "said"),
+    [("RuntimeError: CUDA error: an illegal memory access", "fails too"), ("TypeError: no", "way: TypeError: no")],
+)
+def test_a_script_that_only_raises_has_not_shown_a_gpu_fault(tmp_path, monkeypatch, last_line, said):
+    writer = Mock(text=str, verdict=failed("crash", ""), settings=Settings(), target=Target("sdpa.math"))
+    monkeypatch.setattr(run_script, "run", lambda *_: (1, f"Traceback\n  line 1, in main\n{last_line}\n"))
+    assert run_script.write_and_try(writer, tmp_path / "s.py").endswith(said)
