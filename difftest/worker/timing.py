@@ -124,7 +124,7 @@ class Stopwatch:
 
     def impossibly_fast(self) -> bool:
         """Where the inputs could not be changed, only its speed gives away a callable with a stored answer."""
-        if self._fresh:
+        if self.takes_new_inputs:
             return False
         flops, traffic = top_rates(self.call.backend.device)
         return self._fastest * _BEYOND_THE_DEVICE < max(self.cost.flops / flops, self.cost.traffic / traffic)
