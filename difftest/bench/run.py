@@ -64,7 +64,8 @@ class _Run:
                 each.result.status, each.ready = "skipped", False
                 each.result.reason = f"it computes {each.result.op}, and the shapes are of {' and '.join(ops)}"
                 if request.asked_for:
-                    raise UsageError(f"{each.result.backend} cannot be measured: {each.result.reason}.")
+                    advice = f"For shapes of your own, pass --op {each.result.op}."
+                    raise UsageError(f"{each.result.backend} cannot be measured: {each.result.reason}. {advice}")
         self.backend_runs = [each for each in every if each.ready]
         names = [each.result.backend for each in self.backend_runs]
         if request.baseline and request.baseline not in names:
