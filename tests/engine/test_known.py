@@ -140,6 +140,8 @@ def sound_for(known):
         return "difftest.audit.catalog:serving_dequantised"
     if case.get("k_new"):
         return "difftest.audit.catalog:serving_append"
+    if case.get("seqused_q"):
+        return "difftest.audit.catalog:serving_used_tokens"
     if case["op"] in SHIPPED:  # in float32, its reference is a correct kernel
         return f"difftest.operators.shipped.{case['op']}:{case['op']}"
     return "difftest.audit.catalog:" + ("fp8_folded" if case["dtype"] == "float8_e4m3fn" else CORRECT[case["op"]])
