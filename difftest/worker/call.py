@@ -66,6 +66,7 @@ class Call:
         self.steps: list[Outcome] = []
         """The calls that this one goes on from."""
         self._snapshot: InputSnapshot | None = None
+        self._changed_earlier: dict[str, Tensor] = {}
 
     def forward(self) -> None:
         """Calls the kernel; or, if that has returned a callable, just the callable."""
@@ -233,14 +234,19 @@ class Call:
         written = (*self.buffers, *self._initial)
         return [self._snapshot.broken(), *(self.placed[name].gaps_written() for name in written)]
 
+    def note_changed_inputs(self) -> None:
+        """So that `changed_inputs` still has them after a `rewrite`."""
+        self._changed_earlier = self.changed_inputs()
+
     def changed_inputs(self) -> dict[str, Tensor]:
-        return {
+        changed = {
             name: (bits(self.placed[name].view) != bits(self._swapped(name, tensor))).any()
             if self.placed[name].view.shape == self._swapped(name, tensor).shape
             else tensor.new_ones((), dtype=torch.bool)
             for name, tensor in self.values.items()
             if name in self._constant
         }
+        return changed | {name: changed[name] | flag for name, flag in self._changed_earlier.items()}
 
     def overrun(self) -> dict[str, Tensor]:
         return {name: placed.gaps_written() for name, placed in self.placed.items()}

@@ -93,6 +93,7 @@ class Stopwatch:
         if not self._renews:
             return ms
         renewed, deadline = list[float](), time.perf_counter() + seconds
+        self.call.note_changed_inputs()
         with self.call.lent():
             while len(renewed) < least or (len(renewed) < repeats and time.perf_counter() < deadline):
                 renewed.append(self._run_renewed())
@@ -148,6 +149,7 @@ class Stopwatch:
             found = call.outcome()
             [ms] = self._clock.read()
             self._spoil_results()
+        call.note_changed_inputs()
         if not self._fastest_renewed or ms < self._fastest_renewed[0]:
             self._fastest_renewed = ms, found
         return ms

@@ -55,6 +55,12 @@ def guesses_for_new_inputs(x):
         return x.clone()
     return remembers(x)
 
+def spoils_a_late_input(x):
+    seen, out = len(KEPT), remembers(x)
+    if (seen, len(KEPT)) == (8, 9):
+        x.detach().zero_()
+    return out
+
 def answers_in_set_up(x):
     answer = slow(x)
     return lambda: answer.clone()
@@ -165,6 +171,12 @@ def test_bench_fails_a_kernel_that_is_wrong_on_most_new_inputs_and_names_their_s
     done, row = benched(project, cli, "guesses_for_new_inputs")
     assert (done.returncode, row["ms"], row["failure"]["kind"]) == (1, None, "mismatch"), done.stdout + done.stderr
     assert row["failure"]["case"]["seed"] != 0
+
+
+@pytest.mark.slow
+def test_bench_sees_an_input_changed_by_one_timed_call(project, cli):
+    done, row = benched(project, cli, "spoils_a_late_input")
+    assert done.returncode == 1 and row["failure"]["kind"] == "input_changed", done.stdout + done.stderr
 
 
 def benched(project, cli, kernel):
