@@ -44,7 +44,7 @@ def write_and_try(writer: Writer, path: Path) -> str:
         return f"{said}; run alone, it fails too"
     if status and "Traceback" in output:
         return f"{said}; run alone, it fails in another way: {output.strip().splitlines()[-1]}"
-    return f"{said}; run alone, it does NOT show this failure, which needs our guards or comes and goes"
+    return f"{said}; run alone, it does NOT show this failure, which needs our guards or is intermittent"
 
 
 def run(command: list[str], limit: float, **environment: str) -> tuple[int | None, str]:

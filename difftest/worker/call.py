@@ -25,7 +25,7 @@ class BrokenContract(Exception):
         self.problem = Problem("contract", message, tensor)
 
 
-class Outcome(NamedTuple):
+class FinishedCall(NamedTuple):
     case: Case
     arguments: Arguments
     found: dict[str, Tensor]
@@ -63,7 +63,7 @@ class Call:
         self.leaves = {name: self.placed[name].view.requires_grad_() for name in self.wanted if name in values}
         self.results: dict[str, Tensor] = {}
         self.used_gradients: list[str] = []
-        self.steps: list[Outcome] = []
+        self.steps: list[FinishedCall] = []
         """The calls that this one goes on from."""
         self._snapshot: InputSnapshot | None = None
         self._changed_earlier: dict[str, Tensor] = {}
@@ -117,7 +117,7 @@ class Call:
 
     def go_on_from(self, earlier: "Call") -> None:
         """Before the first pass: takes over the memory of that call's in-place inputs, with what it left there."""
-        self.steps = [*earlier.steps, earlier.outcome()]
+        self.steps = [*earlier.steps, earlier.finished()]
         left = {name: self.steps[-1].found[name] for name in self._initial}
         self.placed |= {name: earlier.placed[name] for name in left}
         self._take(self.case, self._given | left)
@@ -170,8 +170,8 @@ class Call:
         independent &= not isinstance(self.case, Captured)
         return self.options | tensors | {"independent": independent}
 
-    def outcome(self) -> Outcome:
-        return Outcome(self.case, self.arguments(), self.found())
+    def finished(self) -> FinishedCall:
+        return FinishedCall(self.case, self.arguments(), self.found())
 
     def refill(self, case: Case, values: dict[str, Tensor]) -> None:
         """Become a call with other contents in the same buffers."""
@@ -180,7 +180,7 @@ class Call:
         self.blank_out()
 
     @contextmanager
-    def lent(self) -> Iterator[None]:
+    def restoring_inputs(self) -> Iterator[None]:
         """Whatever is written to its buffers meanwhile, they then hold this case's inputs again."""
         case, original = self.case, self._given
         yield
@@ -189,7 +189,7 @@ class Call:
     @contextmanager
     def reweighted(self) -> Iterator[None]:
         """Meanwhile the same buffers hold inputs that give other weights."""
-        with self.lent():
+        with self.restoring_inputs():
             self.rewrite(self.case, self.numerics.reweighted(self.case, self._given, thoroughly=not self.has_set_up))
             yield
 

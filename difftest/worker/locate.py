@@ -31,7 +31,7 @@ def is_plumbing(file: str) -> bool:
 
 
 def located(crash: Verdict, side: str, repeat: Callable[[], Repeat]) -> Verdict:
-    """`crash`, with its launch; and with a tensor, if it comes twice at that fence. One that comes and goes may not."""
+    """`crash` with its launch. An intermittent fault can strike at any fence, so two repeats must name one tensor."""
     again, tensor, printed = repeat()
     if not _crashed(again):
         return crash

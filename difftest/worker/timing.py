@@ -15,7 +15,7 @@ from torch import Tensor
 from ..core.verdict import Cost, Timing, Verdict
 from ..operators.tensors import broadcast, values
 from . import set_up
-from .call import Call, Outcome
+from .call import Call, FinishedCall
 from .clocks import Step, clock_for, top_rates
 from .sign_flips import SignFlips
 
@@ -59,17 +59,17 @@ class Stopwatch:
         self._clock, self._signs = clock_for(call.backend.device), SignFlips(call)
         self._low, self._high = ({name: x.clone() for name, x in verified.found.items()} for _ in range(2))
         flips = bool(call.operator.sign_flips) and not broadcast(call.case)
-        self._fresh = flips and (not call.has_set_up or set_up.sees_new_inputs(call, self._signs, verified.found))
-        self.takes_new_inputs = self._fresh or not (call.has_set_up and call.operator.sign_flips)
+        self._flips_signs = flips and (not call.has_set_up or set_up.sees_new_inputs(call, self._signs, verified.found))
+        self.takes_new_inputs = self._flips_signs or not (call.has_set_up and call.operator.sign_flips)
         """Whether what is timed must answer for other inputs in the same buffers."""
         whole = call.has_set_up and set_up.does_the_work(call, self.takes_new_inputs)
         self.takes_new_inputs |= whole
-        self._fresh |= whole and flips
+        self._flips_signs |= whole and flips
         self._forward: Step = call.set_up_and_forward if whole else call.forward
         self._backward: Step = call.backward
         self._fastest = math.inf
-        self._renews = self.takes_new_inputs and not self._fresh
-        self._fastest_renewed: tuple[float, Outcome] | None = None
+        self._reseeds = self.takes_new_inputs and not self._flips_signs
+        self._fastest_reseeded: tuple[float, FinishedCall] | None = None
         memory = self._peak_memory()
         if graphs:
             self._capture()
@@ -83,21 +83,21 @@ class Stopwatch:
     def lap(self, seconds: float, least: int = 1) -> list[float]:
         """The milliseconds of as many calls as fit.
 
-        Where signs cannot make the inputs new, half the time goes to those of other seeds. The slower series counts.
+        Without sign flips, half the time goes to calls that each get a new seed. The slower series counts.
         """
-        seconds /= 1 + self._renews
+        seconds /= 1 + self._reseeds
         repeats = min(max(int(seconds / self._seconds), least), _REPEATS[1])
         warm_up = self._seconds < _WARM_UP_SECONDS
         with self._as_kernel():
             ms = self._run(repeats + warm_up)[warm_up:]
-        if not self._renews:
+        if not self._reseeds:
             return ms
-        renewed, deadline = list[float](), time.perf_counter() + seconds
+        reseeded, deadline = list[float](), time.perf_counter() + seconds
         self.call.note_changed_inputs()
-        with self.call.lent():
-            while len(renewed) < least or (len(renewed) < repeats and time.perf_counter() < deadline):
-                renewed.append(self._run_renewed())
-        return max(ms, renewed, key=statistics.median)
+        with self.call.restoring_inputs():
+            while len(reseeded) < least or (len(reseeded) < repeats and time.perf_counter() < deadline):
+                reseeded.append(self._run_reseeded())
+        return max(ms, reseeded, key=statistics.median)
 
     def timing(self) -> Timing:
         ms = self.lap(_SECONDS, _REPEATS[0])
@@ -107,21 +107,21 @@ class Stopwatch:
 
     def finish(self) -> list[dict[str, Tensor]]:
         """The least and the greatest that each element was in any call; nothing, if no call gave other values."""
-        if self._fresh:
+        if self._flips_signs:
             self._signs.restore()
         found, ends = self.verified.found, (self._low, self._high)
         return [] if all(end[name].equal(found[name]) for end in ends for name in found) else list(ends)
 
-    def on_other_inputs(self) -> Outcome:
-        """After `finish`: the fastest call on inputs of another seed; or else one more call, with other weights.
+    def on_other_inputs(self) -> FinishedCall:
+        """After `finish`: the fastest call that had a new seed, or else one more call with other weights.
 
-        A kernel that gains by being wrong on some new inputs is wrong in that call. Signs leave the weights alone.
+        A kernel that saves time by skipping work does so in its fastest call. Sign flips never change the weights.
         """
-        if self._fastest_renewed:
-            return self._fastest_renewed[1]
+        if self._fastest_reseeded:
+            return self._fastest_reseeded[1]
         with self.call.reweighted(), self._as_kernel():
             self._both()
-            return self.call.outcome()
+            return self.call.finished()
 
     def impossibly_fast(self) -> bool:
         """Where the inputs could not be changed, only its speed gives away a callable with a stored answer."""
@@ -140,22 +140,22 @@ class Stopwatch:
         self._fastest = min(self._fastest, statistics.median(ms))
         return ms
 
-    def _run_renewed(self) -> float:
+    def _run_reseeded(self) -> float:
         call = self.call
         case = call.case.replace(seed=secrets.randbits(32))
         call.rewrite(case, values(case, call.home, call.backend.declared))
         with self._as_kernel():
             self._clock.time(self._before, self._backward if self._alone else self._both)
-            found = call.outcome()
+            finished = call.finished()
             [ms] = self._clock.read()
             self._spoil_results()
         call.note_changed_inputs()
-        if not self._fastest_renewed or ms < self._fastest_renewed[0]:
-            self._fastest_renewed = ms, found
+        if not self._fastest_reseeded or ms < self._fastest_reseeded[0]:
+            self._fastest_reseeded = ms, finished
         return ms
 
     def _before(self) -> None:
-        if self._fresh:
+        if self._flips_signs:
             self._signs.shuffle()
         else:
             self.call.reset()

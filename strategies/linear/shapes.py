@@ -71,7 +71,7 @@ FAR = (
         variants=2,
         label="one sequence",
     ),
-    Shape(  # with keys as wide as these values, FLA's backward pass would take 132 GB
+    Shape(  # narrow keys save memory: with keys of 128 channels, FLA's backward pass takes 132 GB
         {"backward": True} | _heads(16, 16, 16, 128) | {"varlen": True, "seqlen": 2113, "gates": "slow"},
         ("dtype",),
         needs=("seqlen", "backward"),

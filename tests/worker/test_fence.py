@@ -120,7 +120,7 @@ def test_a_stray_read_faults_and_its_tensor_is_named(name, side, words, device):
 
 
 @pytest.mark.parametrize("tensors", [("",), ("`k`", "`v`"), ("`k`", None)])
-def test_a_fault_that_comes_and_goes_names_its_launch_and_no_tensor(tensors):
+def test_an_intermittent_fault_names_its_launch_and_no_tensor(tensors):
     trace = "a.py line 3, in f: dv_kernel[grid](\nwrappers.py line 9, in run: return run(*args)"
     fault = failed("crash", "illegal access", trace)
     repeats = iter(Repeat(Verdict("passed"), "`k`", "") if x is None else Repeat(fault, x, "") for x in tensors)
