@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
-from functools import partial, wraps
+from functools import lru_cache, partial, wraps
 from typing import Any, TypeVar
 
 from ..operators import operator_of
@@ -135,7 +135,8 @@ def dtype_names(dtypes: Any) -> tuple[str, ...]:
     return among("dtype", tuple(dict.fromkeys(SPELLINGS.get(word, word) for word in words)), (*DTYPE.listed, FP8))
 
 
-def compile_settings(space: Space, specializes: Iterable[str]) -> CompileSettings:
+@lru_cache(256)
+def compile_settings(space: Space, specializes: tuple[str, ...]) -> CompileSettings:
     fields: dict[str, tuple[Constraint, ...]] = {}
     conditions: list[Constraint] = []
     for text in specializes:

@@ -199,13 +199,13 @@ class Check:
             self._report(finding)
 
     def _report(self, finding: Finding) -> None:
-        result = self.result
+        result, failure = self.result, recorded(finding, self.worker)
         if self._is_fluke(finding):
             result.failed, result.unverified = result.failed - 1, result.unverified + 1
             result.first_failure = result.first_failure if result.failed else None
-            self.tally.explain("unverified", f"{finding.verdict.problems[0].message}, once; it did not happen again")
+            kept = f"; try `{failure.replay}`" if failure.replay else ""  # it may be a rare deadlock
+            self.tally.explain("unverified", f"{failure.message}, once; it did not happen again{kept}")
             return
-        failure = recorded(finding, self.worker)
         # Timing can meet a bug that the search has reported.
         if not any((each.case, each.kind) == (failure.case, failure.kind) for each in result.failures):
             failure.patterns += self.excuses.near_misses(finding.case, finding.verdict.problems)

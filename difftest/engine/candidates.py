@@ -4,6 +4,7 @@ import random
 from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
+from functools import cache
 from itertools import product
 
 from ..core.backend import Backend
@@ -42,6 +43,9 @@ class Candidates:
         self._tried: Counter[tuple[Hashable, Class | None]] = Counter()
         self._picker = Groups(domain.space, factors, seed, settings.large)
         self._chance = random.Random(f"{seed}/candidates")
+        # The same parents have many neighbours.
+        self._limits_of = cache(lambda case: backend.variant_limits(case, settings))
+        self._classes_of = cache(self._classes_in)
         cheap = replace(domain, work=domain.work / 4)
         fields, conditions = backend.compile_settings(settings)
         is_free = "backward" not in {*fields, *(name for limit in conditions for name in limit.involves)}
@@ -52,12 +56,11 @@ class Candidates:
         return self._backend.variant(case, self._settings)
 
     def domain_of(self, case: Case) -> Domain | None:
-        return self._domain.narrowed(self._backend.variant_limits(case, self._settings))
+        return self._domain.narrowed(self._limits_of(case))
 
     def traits_of(self, case: Case) -> set[Hashable]:
         """Its variant's classes and revealing sizes. Each line is best tried with every trait."""
-        classes = (each for each in self._classes if self._has(case, each))
-        return {*classes, *product(self._revealing_sizes(case), range(_SIZE_WEIGHT))}
+        return {*self._classes_of(case), *product(self._revealing_sizes(case), range(_SIZE_WEIGHT))}
 
     def _revealing_sizes(self, case: Case) -> list[Hashable]:
         """A wrong index can hide in a size of 1 or in two equal sizes, and a lost mask in a power of two."""
@@ -81,25 +84,26 @@ class Candidates:
         Flags come first, since they choose most branches.
         """
         classes = self._chance.sample(self._classes, len(self._classes))
-        lacking = (each for each in classes if not any(self._has(parent, each) for parent in parents))
+        had = frozenset[Class]().union(*map(self._classes_of, parents))
+        lacking = (each for each in classes if each not in had)
         new = min(lacking, key=lambda each: (self._tried[shared, each], self._class_counts[each.factor]), default=None)
         self._tried[shared, new] += 1
         start = (new and self._within.narrowed(new.limits)) or self._within
         drawn = filter(None, (self._neighbour(parents, start) for _ in range(_DRAWS)))
         return max(drawn, key=lambda case: len(self._revealing_sizes(case)), default=None)
 
-    def _has(self, case: Case, each: Class) -> bool:
-        return matches(self._domain.space, each.limits, case)
+    def _classes_in(self, case: Case) -> frozenset[Class]:
+        return frozenset(each for each in self._classes if matches(self._domain.space, each.limits, case))
 
     def _neighbour(self, parents: Sequence[Case], around: Domain) -> Case | None:
-        for limits in zip(*(self._backend.variant_limits(each, self._settings) for each in parents), strict=True):
+        for limits in zip(*map(self._limits_of, parents), strict=True):
             if self._chance.random() < _KEPT:
                 around = around.narrowed([self._chance.choice([*dict.fromkeys(limits)])]) or around
         return self._drawn(self._picker.group(around))
 
     def like(self, case: Case) -> Case:
         """A small case of the same variant."""
-        variant = self._within.narrowed(self._backend.variant_limits(case, self._settings))
+        variant = self._within.narrowed(self._limits_of(case))
         return (variant and self._drawn(variant)) or case
 
     def _drawn(self, group: Domain) -> Case | None:

@@ -28,6 +28,7 @@ from .large_cases import Large, compiled_for, planned, run_large, shapes_for
 from .plan import Plan, opening
 from .rounds import Rounds, Turn, Unclaimed
 from .scouts import Abandoned, Scouts
+from .spares import Spares
 from .tally import Tally
 
 DEFAULT_CASES = {"cpu": 400, "cuda": 1500}
@@ -44,7 +45,9 @@ _EXTRA_LANE_BUDGET = 0.5
 _CROWD = 6
 """So many lanes keep a GPU busy, so by default each of them gets an extra lane's budget."""
 _FEW_CASES, _SHORT_BUDGET = 350, 2
-"""By default on a GPU, every lane goes on to so many whole budgets while its backend has fewer cases."""
+"""By default on a GPU, every lane goes on to so many whole budgets while its backend has fewer small cases."""
+_EARLY = 0.5
+"""The share of a lane's budget after which its large cases run, where they do not come last."""
 _LARGE_BUDGET = {"cpu": 1 / 8, "cuda": 1 / 3}
 """The share of the budget that large cases get on top, if the small ones leave them less."""
 
@@ -109,15 +112,25 @@ class Search:
         has_variants = any(self.backend.compile_settings(self.settings))
         is_item = self._place[1] > 1  # pytest's know nothing of each other's variants, and would all choose the same
         if is_item or not (has_variants and self.backend.compiles_triton):
-            self._run(self._plan(seed, None), lanes, slots, lambda _: None)
+            self._run(self._plan(seed, None), lanes, slots, self.worker.sibling, lambda _: None)
             return
-        with Scouts(self.worker, lanes, self.enough) as scouts, contextlib.suppress(Abandoned):
-            guide, notes = Guide(scouts.survey, self.aim), self.tally.result.notes
+        with (
+            Spares(self.worker, min(lanes, self.backend.max_compiles(self.settings)) - 1) as spares,
+            Scouts(self.worker, lanes, self.enough) as scouts,
+            contextlib.suppress(Abandoned),
+        ):
+
+            def survey(cases: Sequence[Case]) -> list[Verdict]:
+                verdicts = scouts.survey(cases)
+                spares.start()  # any sooner, they would hold up the scouts' own start
+                return verdicts
+
+            guide, notes = Guide(survey, self.aim), self.tally.result.notes
             with self._opening(seed, slots):
                 plan = self._plan(seed, guide)
             if guide.note and guide.note not in notes:
                 notes.append(guide.note)
-            self._run(plan, lanes, slots, scouts.precompile)
+            self._run(plan, lanes, slots, spares.take, scouts.precompile)
 
     @contextlib.contextmanager
     def _opening(self, seed: int, slots: threading.Semaphore) -> Iterator[None]:
@@ -143,7 +156,12 @@ class Search:
         self._given += cases
 
     def _run(
-        self, plan: Plan, lanes: int, slots: threading.Semaphore, precompile: Callable[[list[Case]], None]
+        self,
+        plan: Plan,
+        lanes: int,
+        slots: threading.Semaphore,
+        other_worker: Callable[[], Worker],
+        precompile: Callable[[list[Case]], None],
     ) -> None:
         large = planned(self._shapes, plan, self._interpreted)
         small = self.cases and max(0, self.cases - len(self._given) - len(large))
@@ -163,6 +181,13 @@ class Search:
         precompile(firsts + [case for each in large if firsts for case in compiled_for(each, self.backend.space)])
         unclaimed = Unclaimed(variants)
         is_crowded = self._is_gpu_default and bool(plan.compiled) and min(lanes, len(variants)) >= _CROWD
+        # Cases past 2^31 run one at a time. Left to the end, they would keep a crowd of lanes idle.
+        is_early = is_crowded or (self.settings.large and self.backend.device == "cpu")
+        whole, before_large = self.budget or math.inf, _EARLY if large and is_early else 1
+
+        def goes_on(seconds: float, budget: float) -> bool:
+            is_short = self._is_gpu_default and len(self.ran) < _FEW_CASES + len(large)
+            return seconds < (_SHORT_BUDGET * whole if is_short else budget)
 
         def lane(number: int) -> None:
             # A backend that is slow to compile gets more lanes than its share, as others leave their slots.
@@ -172,29 +197,32 @@ class Search:
             hottest: _Hottest = {}
             with (
                 slots,
-                self.worker.sibling() if number else contextlib.nullcontext(self.worker) as worker,
+                other_worker() if number else contextlib.nullcontext(self.worker) as worker,
                 contextlib.closing(_drawn_ahead(plan, turns, worker, hottest)) as drawn,
             ):
                 if number and (self.enough() or (plan.compiled and unclaimed.gone.is_set())):
                     return  # while it waited for its slot
+                budget = whole * (1 if number < lanes and not is_crowded else _EXTRA_LANE_BUDGET)
+                met: set[int] = set()
+                small, seconds = self._small_cases(worker, plan, _noting(drawn, met), hottest, budget), 0.0
                 try:
-                    share = 1 if number < lanes and not is_crowded else _EXTRA_LANE_BUDGET
-                    # On a CPU, offsets past 2^31 take seconds each.
-                    kept = share / 2 if self.settings.large and large and self.backend.device == "cpu" else 0
-                    met: set[int] = set()
-                    seconds = self._lane(worker, plan, _noting(drawn, met), hottest, share - kept)
+                    for seconds in small:
+                        has_all = not plan.compiled or unclaimed.gone.is_set()
+                        if (has_all and seconds >= budget * before_large) or not goes_on(seconds, budget):
+                            break
                 finally:
                     unclaimed.close()
-                worker.meanwhile = None
                 own = [each for each in large if each.variant in met] if plan.compiled else large[number::lanes]
-                self._large_lane(worker, own, share * (self.budget or math.inf) - seconds)
+                self._large_cases(worker, own, whole if is_crowded else budget - seconds)
+                while goes_on(seconds, budget):
+                    seconds = next(small, math.inf)
 
         count = len(variants) if plan.compiled else lanes
         with ThreadPoolExecutor(max(count, 1)) as pool:
             list(pool.map(lane, range(count)))
         if count > 1 and (again := [each for each in large if each.case in self.tally.out_of_memory]):
             with slots:  # the other lanes' workers may have held the memory that these need
-                self._large_lane(self.worker, again, 0 if self.budget else math.inf)
+                self._large_cases(self.worker, again, 0 if self.budget else math.inf)
         self._shapes = self._shapes if self.tally.suspects else []  # a gate searches again if those are old
         self._given = list(self.ran)
 
@@ -219,18 +247,22 @@ class Search:
     def _unmended(self) -> list[Known]:
         return [each for each, outcome in self.tally.outcomes.items() if outcome.still_fails]
 
-    def _lane(self, worker: Worker, plan: Plan, drawn: Iterator[_Drawn], hottest: _Hottest, share: float) -> float:
-        """Returns the seconds that it took of the budget."""
-        budget = share * (self.budget or math.inf)
+    def _small_cases(
+        self, worker: Worker, plan: Plan, drawn: Iterator[_Drawn], hottest: _Hottest, budget: float
+    ) -> Iterator[float]:
+        """Runs one for each step. Before each, and at the end, it yields the seconds that the lane has spent."""
         worker.warm_up()
         started, compiling = time.monotonic(), 0.0
         broken = Broken(self.tally)
+
+        def spent() -> float:
+            return time.monotonic() - started - min(compiling, FREE_COMPILE_SECONDS)
+
         for turn, case in drawn:
-            spent = (time.monotonic() - started - min(compiling, FREE_COMPILE_SECONDS)) / budget
-            is_short = self._is_gpu_default and len(self.ran) < _FEW_CASES
-            if spent >= (_SHORT_BUDGET / share if is_short else 1) or self.enough():
+            yield spent()
+            if self.enough():
                 break
-            self.progress(max(min(spent, 1), (len(self.ran) - self._uncounted) / (self.cases or math.inf)))
+            self.progress(max(min(spent() / budget, 1), (len(self.ran) - self._uncounted) / (self.cases or math.inf)))
             variant = turn.variant
             if turn.opens_round:
                 hottest.pop(variant, None)
@@ -251,9 +283,9 @@ class Search:
                 broken.add(variant, case, verdict)
             if verdict.status == "passed" and (heat := self._heat(verdict)) > hottest[variant][0]:
                 hottest[variant] = heat, case
-        return time.monotonic() - started - min(compiling, FREE_COMPILE_SECONDS)
+        yield spent()
 
-    def _large_lane(self, worker: Worker, cases: Sequence[Large], seconds: float) -> None:
+    def _large_cases(self, worker: Worker, cases: Sequence[Large], seconds: float) -> None:
         """A failure among the small cases is easier to read, so these run only if there is none."""
         least = (self.budget or 0) * _LARGE_BUDGET[self.backend.device.partition(":")[0]]
         deadline = time.monotonic() + max(seconds, least)

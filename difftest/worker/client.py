@@ -53,6 +53,7 @@ class Worker:
         """The configurations that earlier runs have tried, as `Choice` takes them."""
         self.for_timing = False
         """Whether cases are checked in order to be timed. They then run with the configurations that tuning picks."""
+        self.device_id: str | None = None
         self._process: Process | None = None
         self._given_up: dict[str, str] = {}
         """Guards that cost this kernel its process through no fault of its own, with the reason."""
@@ -98,7 +99,7 @@ class Worker:
         self.backend: Backend = reply[0]
         if self.backend.outline:
             adopt(self.backend.outline)
-        self.device_id: str | None = reply[1]
+        self.device_id = reply[1]
         backend, self.domain = self.backend, self.backend.domain(self.settings)
         self.known = [] if self.settings.ignore_known else known_of(backend, self.settings)
         for each in self.known:

@@ -4,6 +4,8 @@ from pathlib import Path
 
 import pytest
 
+from difftest.core import casefile
+
 KERNELS = Path(__file__).parents[1] / "data" / "partial_kernels.py"
 BOTH = {"dtype": ("float16", "bfloat16")}
 
@@ -47,7 +49,9 @@ def test_what_was_not_asked_for_or_can_still_be_reached_does_not_stop_a_pass(sma
     assert small(name, **settings).status == "passed"
 
 
-def test_a_case_killed_once_is_counted_once(small, monkeypatch, tmp_path):
+def test_a_case_killed_once_is_counted_once_and_saved(small, monkeypatch, tmp_path):
     monkeypatch.setenv("KILLED_MARK", str(tmp_path / "killed"))
     result = small("killed_once", cases=4)
     assert (result.status, result.cases, result.passed, result.failed, result.unverified) == ("unverified", 4, 3, 0, 1)
+    [reason] = result.reasons
+    assert casefile.load(Path(reason.split("difftest replay ")[1].split()[0])).kind == "crash"
