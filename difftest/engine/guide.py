@@ -144,7 +144,7 @@ def _rarest(found: Mapping[_Line, list[Case]], count: int) -> list[_Line]:
     """Each stands for all that the same cases reach. The more lines those are, the more branches they probably hold."""
     groups = defaultdict(list)
     for line, cases in found.items():
-        groups[tuple(cases)].append(line)
+        groups[tuple(map(id, cases))].append(line)  # to hash each case for each line would take seconds
     bids = [
         (len(lines) ** 0.5 / (len(cases) + turn), min(lines))
         for cases, lines in groups.items()

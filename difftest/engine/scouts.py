@@ -2,8 +2,9 @@
 
 import threading
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from dataclasses import replace
+from functools import cache
 from queue import SimpleQueue
 from typing import Self
 
@@ -13,6 +14,9 @@ from ..worker.client import Worker
 from ..worker.gpus import default_jobs
 
 _MOST = 8
+_PRECOMPILE = ("rehearse", "precompile")
+_CACHED_SECONDS = 1.0
+"""The most that it takes to find a case's kernels in Triton's cache."""
 
 
 class Abandoned(Exception):
@@ -63,12 +67,22 @@ class Scouts:
 
         return list(self._pool.map(one, cases))
 
-    def precompile(self, cases: Sequence[Case]) -> None:
-        """Returns at once."""
-        jobs = [self._pool.submit(self._run, case, "rehearse", "precompile") for case in cases if self._compiles]
+    def precompile(self, cases: Sequence[Case], large: Sequence[Case]) -> None:
+        """Returns at once. To rehearse `large` cases slows the whole GPU, so a cache that had the others is trusted."""
+        small = [self._pool.submit(self._run, case, *_PRECOMPILE) for case in cases if self._compiles]
+
+        @cache
+        def is_cold() -> bool:
+            done, busy = wait(small, 2 * _CACHED_SECONDS)
+            return bool(busy) or any(job.result().compile_seconds > _CACHED_SECONDS for job in done)
+
+        def if_cold(case: Case) -> Verdict:
+            return self._run(case, *_PRECOMPILE) if is_cold() else Verdict("unchecked")
+
+        later = [self._pool.submit(if_cold, case) for case in large]
 
         def close_when_done() -> None:
-            for job in jobs:
+            for job in (*small, *later):
                 job.exception()
             self._close()
 

@@ -5,10 +5,9 @@ import math
 import threading
 import time
 import zlib
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from functools import lru_cache
 from pathlib import Path
 
 from ..core import casefile
@@ -21,20 +20,18 @@ from ..strategies.case import Case
 from ..strategies.constraints import Constraint, equals
 from ..strategies.domain import Domain
 from ..worker.client import Worker
-from .broken import Broken
 from .guide import Aim, Guide
 from .item_budget import place_of
+from .lane import Lane
 from .large_cases import Large, compiled_for, planned, run_large, shapes_for
 from .plan import Plan, opening
-from .rounds import Rounds, Turn, Unclaimed
+from .rounds import Rounds, Unclaimed
 from .scouts import Abandoned, Scouts
 from .spares import Spares
 from .tally import Tally
 
 DEFAULT_CASES = {"cpu": 400, "cuda": 1500}
 DEFAULT_BUDGET = 45.0
-FREE_COMPILE_SECONDS = 240.0
-"""Compiling does not count against the budget until a worker has spent this long on it."""
 
 _ENOUGH = {"hang": 2, "crash": 8, "exit": 8, "any": 40}
 """New failures after which more would add nothing but time."""
@@ -46,20 +43,20 @@ _CROWD = 6
 """So many lanes keep a GPU busy, so by default each of them gets an extra lane's budget."""
 _FEW_CASES, _SHORT_BUDGET = 350, 2
 """By default on a GPU, every lane goes on to so many whole budgets while its backend has fewer small cases."""
-_EARLY = 0.5
-"""The share of a lane's budget after which its large cases run, where they do not come last."""
+_BEFORE_LARGE = {"cpu": 1 / 2, "cuda": 1 / 4}
+"""The share of a lane's budget after which it runs its large cases, where they would take too long at the end.
+
+Those past 2^31 take seconds each on a CPU. On a GPU they run one at a time, which would leave a crowd of lanes idle.
+"""
 _LARGE_BUDGET = {"cpu": 1 / 8, "cuda": 1 / 3}
 """The share of the budget that large cases get on top, if the small ones leave them less."""
-
-_Drawn = tuple[Turn, Case | None]
-_Hottest = dict[int, tuple[tuple[int, float], Case]]
-"""For each variant, the case of its present round that reached the most aimed lines, and came closest to its bounds."""
 
 
 class Search:
     def __init__(self, worker: Worker, domain: Domain, tally: Tally, progress: Callable[[float], None]) -> None:
         self.worker, self.domain, self.tally, self.progress = worker, domain, tally, progress
         self.backend, self.settings = worker.backend, worker.settings
+        self._kind = self.backend.device.partition(":")[0]
         self._place = place_of(self.settings, self.backend)
         self.cases, self.budget = allowance(self.settings, self.backend.device, self._place[1])
         self._is_gpu_default = self.backend.device != "cpu" and not (self.settings.cases or self.settings.budget)
@@ -112,7 +109,7 @@ class Search:
         has_variants = any(self.backend.compile_settings(self.settings))
         is_item = self._place[1] > 1  # pytest's know nothing of each other's variants, and would all choose the same
         if is_item or not (has_variants and self.backend.compiles_triton):
-            self._run(self._plan(seed, None), lanes, slots, self.worker.sibling, lambda _: None)
+            self._run(self._plan(seed, None), lanes, slots, self.worker.sibling, lambda *_: None)
             return
         with (
             Spares(self.worker, min(lanes, self.backend.max_compiles(self.settings)) - 1) as spares,
@@ -161,7 +158,7 @@ class Search:
         lanes: int,
         slots: threading.Semaphore,
         other_worker: Callable[[], Worker],
-        precompile: Callable[[list[Case]], None],
+        precompile: Callable[[list[Case], list[Case]], None],
     ) -> None:
         large = planned(self._shapes, plan, self._interpreted)
         small = self.cases and max(0, self.cases - len(self._given) - len(large))
@@ -178,48 +175,43 @@ class Search:
         self.worker.ranks.update({key: self._place[0] + n * self._place[1] for n, key in enumerate(ranked)})
         # Lanes take variants from the first on, so these are compiled from the last back.
         firsts = [case for variant in reversed(variants) for case in plan.surveyed(variant)]
-        precompile(firsts + [case for each in large if firsts for case in compiled_for(each, self.backend.space)])
-        unclaimed = Unclaimed(variants)
+        precompile(firsts, [case for each in large for case in compiled_for(each, self.backend.space)])
+        unclaimed, whole = Unclaimed(variants), self.budget or math.inf
         is_crowded = self._is_gpu_default and bool(plan.compiled) and min(lanes, len(variants)) >= _CROWD
-        # Cases past 2^31 run one at a time. Left to the end, they would keep a crowd of lanes idle.
-        is_early = is_crowded or (self.settings.large and self.backend.device == "cpu")
-        whole, before_large = self.budget or math.inf, _EARLY if large and is_early else 1
+        is_early = is_crowded or (self.settings.large and self._kind == "cpu")
+        before_large = _BEFORE_LARGE[self._kind] if large and is_early else math.inf
 
-        def goes_on(seconds: float, budget: float) -> bool:
+        def steps(lane: Lane, budget: float) -> bool:
             is_short = self._is_gpu_default and len(self.ran) < _FEW_CASES + len(large)
-            return seconds < (_SHORT_BUDGET * whole if is_short else budget)
+            if lane.seconds >= (_SHORT_BUDGET * whole if is_short else budget) or self.enough():
+                return False
+            done = (len(self.ran) - self._uncounted) / (self.cases or math.inf)
+            self.progress(max(min(lane.seconds / budget, 1), done))
+            return lane.step()
 
-        def lane(number: int) -> None:
+        def work(number: int) -> None:
             # A backend that is slow to compile gets more lanes than its share, as others leave their slots.
             if number >= lanes and unclaimed.gone.wait(_SLOW_COMPILE_SECONDS):
                 return
             turns = unclaimed.turns(rounds) if plan.compiled else rounds.turns(variants, number, lanes)
-            hottest: _Hottest = {}
-            with (
-                slots,
-                other_worker() if number else contextlib.nullcontext(self.worker) as worker,
-                contextlib.closing(_drawn_ahead(plan, turns, worker, hottest)) as drawn,
-            ):
+            budget = whole * (1 if number < lanes and not is_crowded else _EXTRA_LANE_BUDGET)
+            with slots, other_worker() if number else contextlib.nullcontext(self.worker) as worker:
                 if number and (self.enough() or (plan.compiled and unclaimed.gone.is_set())):
                     return  # while it waited for its slot
-                budget = whole * (1 if number < lanes and not is_crowded else _EXTRA_LANE_BUDGET)
-                met: set[int] = set()
-                small, seconds = self._small_cases(worker, plan, _noting(drawn, met), hottest, budget), 0.0
-                try:
-                    for seconds in small:
-                        has_all = not plan.compiled or unclaimed.gone.is_set()
-                        if (has_all and seconds >= budget * before_large) or not goes_on(seconds, budget):
-                            break
-                finally:
-                    unclaimed.close()
-                own = [each for each in large if each.variant in met] if plan.compiled else large[number::lanes]
-                self._large_cases(worker, own, whole if is_crowded else budget - seconds)
-                while goes_on(seconds, budget):
-                    seconds = next(small, math.inf)
+                with Lane(worker, plan, turns, self.tally, self.count, self.aim) as lane:
+                    with contextlib.closing(unclaimed):
+                        while is_paused := steps(lane, budget):
+                            has_all = unclaimed.gone.is_set() or not plan.compiled
+                            if lane.seconds >= budget * before_large and has_all and lane.has_tried_each:
+                                break
+                    own = [x for x in large if x.variant in lane.variants] if plan.compiled else large[number::lanes]
+                    self._large_cases(worker, own, whole if is_crowded else budget - lane.seconds)
+                    while is_paused and steps(lane, budget):
+                        pass
 
         count = len(variants) if plan.compiled else lanes
         with ThreadPoolExecutor(max(count, 1)) as pool:
-            list(pool.map(lane, range(count)))
+            list(pool.map(work, range(count)))
         if count > 1 and (again := [each for each in large if each.case in self.tally.out_of_memory]):
             with slots:  # the other lanes' workers may have held the memory that these need
                 self._large_cases(self.worker, again, 0 if self.budget else math.inf)
@@ -247,57 +239,14 @@ class Search:
     def _unmended(self) -> list[Known]:
         return [each for each, outcome in self.tally.outcomes.items() if outcome.still_fails]
 
-    def _small_cases(
-        self, worker: Worker, plan: Plan, drawn: Iterator[_Drawn], hottest: _Hottest, budget: float
-    ) -> Iterator[float]:
-        """Runs one for each step. Before each, and at the end, it yields the seconds that the lane has spent."""
-        worker.warm_up()
-        started, compiling = time.monotonic(), 0.0
-        broken = Broken(self.tally)
-
-        def spent() -> float:
-            return time.monotonic() - started - min(compiling, FREE_COMPILE_SECONDS)
-
-        for turn, case in drawn:
-            yield spent()
-            if self.enough():
-                break
-            self.progress(max(min(spent() / budget, 1), (len(self.ran) - self._uncounted) / (self.cases or math.inf)))
-            variant = turn.variant
-            if turn.opens_round:
-                hottest.pop(variant, None)
-            if case is None:
-                continue
-            if broken.rules_out(variant, case):
-                if turn.opens_round and broken.rules_out_all():  # by then it has met all its variants
-                    break
-                continue
-            hottest.setdefault(variant, ((0, -1.0), case))
-            if self.tally.steers_around(case, broken.causes(variant, case)):
-                continue
-            history = worker.history[-MAX_BEFORE:]
-            verdict = worker.run(case)
-            self.count(case, verdict, history)
-            compiling += verdict.compile_seconds
-            if len(plan.variants) > 1:
-                broken.add(variant, case, verdict)
-            if verdict.status == "passed" and (heat := self._heat(verdict)) > hottest[variant][0]:
-                hottest[variant] = heat, case
-        yield spent()
-
     def _large_cases(self, worker: Worker, cases: Sequence[Large], seconds: float) -> None:
         """A failure among the small cases is easier to read, so these run only if there is none."""
-        least = (self.budget or 0) * _LARGE_BUDGET[self.backend.device.partition(":")[0]]
+        least = (self.budget or 0) * _LARGE_BUDGET[self._kind]
         deadline = time.monotonic() + max(seconds, least)
         for each in cases:
             if self.tally.suspects or (left := deadline - time.monotonic()) <= 0:
                 return
             deadline += run_large(worker, each, left, self.tally, self.count)
-
-    def _heat(self, verdict: Verdict) -> tuple[int, float]:
-        return sum(len(numbers & self.aim(file)) for file, numbers in verdict.lines.items()), max(
-            verdict.shares.values()
-        )
 
     def enough(self) -> bool:
         kinds = [suspect.verdict.problems[0].kind for suspect in list(self.tally.suspects)]
@@ -330,37 +279,6 @@ class Search:
         self.domain = narrower or self.domain
         if narrower is None:
             result.inapplicable, result.reason = True, f"it cannot be checked for {gap}"
-
-
-def _noting(drawn: Iterator[_Drawn], variants: set[int]) -> Iterator[_Drawn]:
-    for turn, case in drawn:
-        variants.add(turn.variant)
-        yield turn, case
-
-
-def _drawn_ahead(plan: Plan, turns: Iterator[Turn], worker: Worker, hottest: _Hottest) -> Generator[_Drawn, None, None]:
-    """Each case is drawn while the one before it runs. On a GPU the two take about as long.
-
-    One that goes near the hottest case is drawn again if the case before it has taken that place.
-    """
-    ready: list[_Drawn] = []
-    near = lru_cache(maxsize=1)(plan.near)
-
-    def near_hottest(turn: Turn) -> Case | None:
-        return near(hottest[turn.variant][1], turn.index) if turn.variant in hottest else None
-
-    def draw() -> bool:
-        if not ready and (turn := next(turns, None)):
-            ready.append((turn, near_hottest(turn) if turn.planned is None else plan.case(turn.planned)))
-        return bool(ready)
-
-    worker.meanwhile = draw
-    try:
-        while draw():
-            turn, case = ready.pop()
-            yield turn, near_hottest(turn) if turn.planned is None else case
-    finally:
-        worker.meanwhile = None
 
 
 def allowance(settings: Settings, device: str, parts: int) -> tuple[int | None, float | None]:

@@ -18,6 +18,7 @@ from difftest.core.known import Known
 from difftest.core.record import Result
 from difftest.core.settings import Settings
 from difftest.core.verdict import NO_MEMORY, Verdict, failed
+from difftest.engine import large_cases
 from difftest.engine.pairs import Coverage
 from difftest.engine.plan import Plan
 from difftest.engine.rounds import Rounds
@@ -316,11 +317,30 @@ def test_free_slots_take_over_the_variants_of_a_slow_compiler(monkeypatch):
         return Verdict("passed", shares={"out": 0.1})
 
     monkeypatch.setattr(Passes, "run", run)
-    monkeypatch.setattr(
-        "difftest.engine.search._drawn_ahead", lambda plan, turns, *_: ((t, plan.case(t.planned)) for t in turns)
-    )
     search.run(5, 1, threading.Semaphore(3))
     assert search.tally.result.passed == 3
+
+
+@pytest.mark.slow
+def test_a_crowd_of_lanes_runs_each_large_case_among_the_small_ones(monkeypatch):
+    monkeypatch.setattr("difftest.engine.lane.Lane.seconds", 30.0)  # past a crowded lane's budget
+    monkeypatch.setattr("difftest.engine.search._FEW_CASES", 200)
+    search, large, ran = search_of(specializes=("head_dim",), max_compiles=8, cases=None), [], []
+
+    def plan_large(*given):
+        large.extend(large_cases.planned(*given))
+        return large
+
+    def run_large(worker, each, *_):
+        ran.append((each, len(search.ran), sum(case.head_dim == each.case.head_dim for case in search.ran)))
+        return 0.0
+
+    monkeypatch.setattr("difftest.engine.search.planned", plan_large)
+    monkeypatch.setattr("difftest.engine.search.run_large", run_large)
+    search.run(5, 6, threading.Semaphore(6))
+    assert len(large) > 10 and Counter(each for each, *_ in ran) == Counter(large)
+    assert min(before for _, before, _ in ran) < 200 <= len(search.ran) - len(large) < 210
+    assert min(of_its_variant for *_, of_its_variant in ran) >= 10
 
 
 def searched_with_costly_exceptions(raises, known, **given):
