@@ -1,7 +1,6 @@
 """One worker's share of a search's small cases."""
 
 import time
-from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from functools import lru_cache
 from typing import Self
@@ -18,7 +17,6 @@ from .tally import Tally
 
 FREE_COMPILE_SECONDS = 240.0
 """Compiling does not count against the budget until a worker has spent this long on it."""
-_LEAST_TURNS = 10
 
 
 class Lane:
@@ -35,8 +33,8 @@ class Lane:
     ) -> None:
         self._worker, self._plan, self._turns = worker, plan, turns
         self._tally, self._count, self._aim = tally, count, aim
-        self.variants: Counter[int] = Counter()
-        """The turns that it has drawn of each."""
+        self.variants: set[int] = set()
+        """Those that it has drawn a turn of."""
         self._broken, self._near = Broken(tally), lru_cache(maxsize=1)(plan.near)
         self._ready: tuple[Turn, Case | None] | None = None
         self._hottest: dict[int, tuple[tuple[int, float], Case]] = {}
@@ -55,11 +53,6 @@ class Lane:
     def seconds(self) -> float:
         """What it has taken of the budget."""
         return time.monotonic() - self._started - min(self._compiling, FREE_COMPILE_SECONDS)
-
-    @property
-    def has_tried_each(self) -> bool:
-        """Whether each of its variants has had the cases that it was chosen for, and some more."""
-        return all(turns > len(self._plan.surveyed(each)) + _LEAST_TURNS for each, turns in self.variants.items())
 
     def step(self) -> bool:
         """Takes a turn. False if it has none left that is worth taking."""
@@ -93,7 +86,7 @@ class Lane:
 
     def _draw(self) -> None:
         if self._ready is None and (turn := next(self._turns, None)):
-            self.variants[turn.variant] += 1
+            self.variants.add(turn.variant)
             self._ready = turn, self._near_hottest(turn) if turn.planned is None else self._plan.case(turn.planned)
 
     def _near_hottest(self, turn: Turn) -> Case | None:

@@ -42,12 +42,7 @@ _EXTRA_LANE_BUDGET = 0.5
 _CROWD = 6
 """So many lanes keep a GPU busy, so by default each of them gets an extra lane's budget."""
 _FEW_CASES, _SHORT_BUDGET = 350, 2
-"""By default on a GPU, every lane goes on to so many whole budgets while its backend has fewer small cases."""
-_BEFORE_LARGE = {"cpu": 1 / 2, "cuda": 1 / 4}
-"""The share of a lane's budget after which it runs its large cases, where they would take too long at the end.
-
-Those past 2^31 take seconds each on a CPU. On a GPU they run one at a time, which would leave a crowd of lanes idle.
-"""
+"""By default on a GPU, every lane goes on to so many whole budgets while its backend has fewer cases."""
 _LARGE_BUDGET = {"cpu": 1 / 8, "cuda": 1 / 3}
 """The share of the budget that large cases get on top, if the small ones leave them less."""
 
@@ -176,38 +171,27 @@ class Search:
         # Lanes take variants from the first on, so these are compiled from the last back.
         firsts = [case for variant in reversed(variants) for case in plan.surveyed(variant)]
         precompile(firsts, [case for each in large for case in compiled_for(each, self.backend.space)])
-        unclaimed, whole = Unclaimed(variants), self.budget or math.inf
+        unclaimed = Unclaimed(variants)
         is_crowded = self._is_gpu_default and bool(plan.compiled) and min(lanes, len(variants)) >= _CROWD
-        is_early = is_crowded or (self.settings.large and self._kind == "cpu")
-        before_large = _BEFORE_LARGE[self._kind] if large and is_early else math.inf
-
-        def steps(lane: Lane, budget: float) -> bool:
-            is_short = self._is_gpu_default and len(self.ran) < _FEW_CASES + len(large)
-            if lane.seconds >= (_SHORT_BUDGET * whole if is_short else budget) or self.enough():
-                return False
-            done = (len(self.ran) - self._uncounted) / (self.cases or math.inf)
-            self.progress(max(min(lane.seconds / budget, 1), done))
-            return lane.step()
+        # On a CPU, offsets past 2^31 take seconds each.
+        for_small = 1 / 2 if self.settings.large and large and self._kind == "cpu" else 1
 
         def work(number: int) -> None:
             # A backend that is slow to compile gets more lanes than its share, as others leave their slots.
             if number >= lanes and unclaimed.gone.wait(_SLOW_COMPILE_SECONDS):
                 return
             turns = unclaimed.turns(rounds) if plan.compiled else rounds.turns(variants, number, lanes)
-            budget = whole * (1 if number < lanes and not is_crowded else _EXTRA_LANE_BUDGET)
+            budget = (self.budget or math.inf) * (1 if number < lanes and not is_crowded else _EXTRA_LANE_BUDGET)
             with slots, other_worker() if number else contextlib.nullcontext(self.worker) as worker:
                 if number and (self.enough() or (plan.compiled and unclaimed.gone.is_set())):
                     return  # while it waited for its slot
-                with Lane(worker, plan, turns, self.tally, self.count, self.aim) as lane:
-                    with contextlib.closing(unclaimed):
-                        while is_paused := steps(lane, budget):
-                            has_all = unclaimed.gone.is_set() or not plan.compiled
-                            if lane.seconds >= budget * before_large and has_all and lane.has_tried_each:
-                                break
-                    own = [x for x in large if x.variant in lane.variants] if plan.compiled else large[number::lanes]
-                    self._large_cases(worker, own, whole if is_crowded else budget - lane.seconds)
-                    while is_paused and steps(lane, budget):
-                        pass
+                with (
+                    Lane(worker, plan, turns, self.tally, self.count, self.aim) as lane,
+                    contextlib.closing(unclaimed),
+                ):
+                    self._small_cases(lane, budget * for_small)
+                own = [x for x in large if x.variant in lane.variants] if plan.compiled else large[number::lanes]
+                self._large_cases(worker, own, budget - lane.seconds)
 
         count = len(variants) if plan.compiled else lanes
         with ThreadPoolExecutor(max(count, 1)) as pool:
@@ -239,8 +223,21 @@ class Search:
     def _unmended(self) -> list[Known]:
         return [each for each, outcome in self.tally.outcomes.items() if outcome.still_fails]
 
+    def _small_cases(self, lane: Lane, budget: float) -> None:
+        while not self.enough():
+            is_short = self._is_gpu_default and len(self.ran) < _FEW_CASES
+            if lane.seconds >= (_SHORT_BUDGET * (self.budget or math.inf) if is_short else budget):
+                return
+            done = (len(self.ran) - self._uncounted) / (self.cases or math.inf)
+            self.progress(max(min(lane.seconds / budget, 1), done))
+            if not lane.step():
+                return
+
     def _large_cases(self, worker: Worker, cases: Sequence[Large], seconds: float) -> None:
-        """A failure among the small cases is easier to read, so these run only if there is none."""
+        """A failure among the small cases is easier to read, so these run only if there is none.
+
+        They come last because those past 2^31 need the memory that busy lanes hold.
+        """
         least = (self.budget or 0) * _LARGE_BUDGET[self._kind]
         deadline = time.monotonic() + max(seconds, least)
         for each in cases:

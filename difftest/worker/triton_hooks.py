@@ -16,6 +16,9 @@ from ..core.configurations import Offer, spread
 from .choice import OTHER_THAN, Choice
 from .interpreter import failed_static_assert, watch_interpreter
 
+_UNFIT_ALONE, _AT_ONCE = 2, 6
+"""Once so many configurations have not fitted, most will not, and the next are compiled so many at a time."""
+
 
 class TritonHooks:
     def __init__(self, announce: Callable[[str, str], None] = lambda *_: None) -> None:
@@ -65,7 +68,8 @@ class TritonHooks:
         def watched_bench(tuner: Any, *args: Any, config: Any, **kwargs: Any) -> Any:
             if self.choice.threads > 1 and tuner not in self._compiled:
                 self._compiled.add(tuner)
-                contextvars.copy_context().run(_compile_all, tuner, args, kwargs, self.choice.threads)
+                with suppress(Exception):
+                    _compile_all(tuner, tuner.prune_configs(kwargs), args, kwargs, self.choice.threads)
             self._note(tuner, config)
             self.is_tuning = True
             try:
@@ -80,7 +84,10 @@ class TritonHooks:
         configs, offers = tuner.configs, list(self._offers(tuner, args, kwargs))
         self._compiled.discard(tuner)
         try:
-            for offer in offers:
+            for number, offer in enumerate(offers):
+                if number % _AT_ONCE == _UNFIT_ALONE:
+                    ahead = [each[0] for each in offers[number : number + _AT_ONCE] if len(each) == 1]
+                    _compile_all(tuner, ahead, args, kwargs, _AT_ONCE)
                 tuner.configs = offer
                 if len(offer) == 1:
                     self._note(tuner, offer[0])
@@ -146,15 +153,16 @@ def _is_unfit(error: Exception) -> bool:
     return isinstance(error, kinds) or failed_static_assert(error)
 
 
-def _compile_all(tuner: Any, args: tuple[Any, ...], kwargs: dict[str, Any], threads: int) -> None:
+def _compile_all(tuner: Any, configs: list[Any], args: tuple[Any, ...], kwargs: dict[str, Any], threads: int) -> None:
     """Side by side, where the autotuner would compile one after another. It meets any error again by itself."""
-    with (
-        suppress(Exception),
-        ThreadPoolExecutor(threads) as pool,
-        import_module("triton").AsyncCompileMode(pool, ignore_errors=True),
-    ):
-        for config in tuner.prune_configs(kwargs):
-            keywords = kwargs | config.all_kwargs()
-            if config.pre_hook:
-                config.pre_hook(tuner.nargs | keywords)
-            tuner.fn.run(*args, **keywords | {"warmup": True})
+
+    def compile_them() -> None:
+        with ThreadPoolExecutor(threads) as pool, import_module("triton").AsyncCompileMode(pool, ignore_errors=True):
+            for config in configs:
+                keywords = kwargs | config.all_kwargs()
+                if config.pre_hook:
+                    config.pre_hook(tuner.nargs | keywords)
+                tuner.fn.run(*args, **keywords | {"warmup": True})
+
+    with suppress(Exception):
+        contextvars.copy_context().run(compile_them)

@@ -322,7 +322,7 @@ def test_free_slots_take_over_the_variants_of_a_slow_compiler(monkeypatch):
 
 
 @pytest.mark.slow
-def test_a_crowd_of_lanes_runs_each_large_case_among_the_small_ones(monkeypatch):
+def test_a_crowd_of_slow_lanes_goes_on_to_enough_small_cases_and_then_runs_each_large_one(monkeypatch):
     monkeypatch.setattr("difftest.engine.lane.Lane.seconds", 30.0)  # past a crowded lane's budget
     monkeypatch.setattr("difftest.engine.search._FEW_CASES", 200)
     search, large, ran = search_of(specializes=("head_dim",), max_compiles=8, cases=None), [], []
@@ -332,15 +332,14 @@ def test_a_crowd_of_lanes_runs_each_large_case_among_the_small_ones(monkeypatch)
         return large
 
     def run_large(worker, each, *_):
-        ran.append((each, len(search.ran), sum(case.head_dim == each.case.head_dim for case in search.ran)))
+        ran.append((each, len(search.ran)))
         return 0.0
 
     monkeypatch.setattr("difftest.engine.search.planned", plan_large)
     monkeypatch.setattr("difftest.engine.search.run_large", run_large)
     search.run(5, 6, threading.Semaphore(6))
-    assert len(large) > 10 and Counter(each for each, *_ in ran) == Counter(large)
-    assert min(before for _, before, _ in ran) < 200 <= len(search.ran) - len(large) < 210
-    assert min(of_its_variant for *_, of_its_variant in ran) >= 10
+    assert len(large) > 10 and Counter(each for each, _ in ran) == Counter(large)
+    assert 200 <= min(before for _, before in ran) <= len(search.ran) < 210
 
 
 def searched_with_costly_exceptions(raises, known, **given):

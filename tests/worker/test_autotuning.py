@@ -1,6 +1,9 @@
 """A check pins configurations of Triton's autotuner, and never one that tuning would have ruled out."""
 
 import json
+import os
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -224,3 +227,37 @@ def test_a_default_check_finds_the_one_bad_configuration_and_saves_it(check, nam
     assert f"passes if factor has another configuration than {text(32)}" in failure["patterns"]
     assert json.loads(Path(failure["case_file"]).read_text())["tuning"] == {"factor": text(32)}
     assert CliRunner().invoke(app, ["replay", failure["case_file"], f"k.py:{name}", "--device", "cpu"]).exit_code == 1
+
+
+MOSTLY_UNFIT = """
+import runpy, sys, threading, torch, triton, triton.language as tl
+runpy.run_path(sys.argv[1])  # without a GPU, it gives Triton a driver that compiles
+from difftest.worker.triton_hooks import TritonHooks
+
+@triton.autotune([triton.Config({"TILE": tile}) for tile in range(12)], [])
+@triton.jit
+def store(pointer, TILE: tl.constexpr):
+    tl.static_assert(TILE == 9 or TILE == 11)
+    tl.store(pointer, TILE)
+
+plain, aside = triton.compiler.ASTSource.make_ir, set()
+
+def make_ir(source, *given):
+    if threading.current_thread() is not threading.main_thread():
+        aside.update(source.constants.values())
+    return plain(source, *given)
+
+triton.compiler.ASTSource.make_ir = make_ir
+hooks = TritonHooks()
+store[(1,)](torch.zeros(1, dtype=torch.int32, device="cuda" if torch.cuda.is_available() else "cpu"))
+print(hooks.chosen["store"].split(",")[0], len(hooks.offers["store"].unfit), sorted(aside))
+"""
+
+
+@pytest.mark.slow
+def test_configurations_compile_side_by_side_once_two_have_not_fitted_and_the_first_to_fit_runs(tmp_path):
+    (script := tmp_path / "unfit.py").write_text(MOSTLY_UNFIT)
+    driver = Path(__file__).parents[1] / "data" / "compiled_kernels.py"
+    environment = os.environ | {"TRITON_CACHE_DIR": str(tmp_path / "cache"), "TRITON_INTERPRET": "0"}
+    run = subprocess.run([sys.executable, script, driver], env=environment, capture_output=True, text=True)
+    assert run.stdout == f"TILE: 9 9 {list(range(2, 12))}\n", run.stderr
