@@ -33,9 +33,6 @@ class Case(Mapping[str, Any]):
     def __hash__(self) -> int:
         return hash(frozenset(self._values.items()))
 
-    def __or__(self, changes: dict[str, Any]) -> dict[str, Any]:
-        return self._values | changes
-
     def __repr__(self) -> str:
         return f"Case({self._values!r})"
 

@@ -228,7 +228,7 @@ class Space:
         if not self.lengths:
             return [case]
         distinct = dict.fromkeys(zip(*(case[name] for name in self.lengths), strict=True))
-        return [case | dict(zip(self.lengths, lengths, strict=True)) for lengths in distinct]
+        return [case.replace(**dict(zip(self.lengths, lengths, strict=True))) for lengths in distinct]
 
     def copies(self, case: Case) -> int:
         """How many times over the kernel is given the case's tokens."""

@@ -68,7 +68,7 @@ class Scouts:
         return list(self._pool.map(one, cases))
 
     def precompile(self, cases: Sequence[Case], large: Sequence[Case]) -> None:
-        """Returns at once. To rehearse `large` cases slows the whole GPU, so a cache that had the others is trusted."""
+        """Returns at once. Dry runs of `large` cases slow the whole GPU, so they are skipped if `cases` were cached."""
         small = [self._pool.submit(self._run, case, *_PRECOMPILE) for case in cases if self._compiles]
 
         @cache

@@ -51,7 +51,6 @@ class Search:
     def __init__(self, worker: Worker, domain: Domain, tally: Tally, progress: Callable[[float], None]) -> None:
         self.worker, self.domain, self.tally, self.progress = worker, domain, tally, progress
         self.backend, self.settings = worker.backend, worker.settings
-        self._kind = self.backend.device.partition(":")[0]
         self._place = place_of(self.settings, self.backend)
         self.cases, self.budget = allowance(self.settings, self.backend.device, self._place[1])
         self._is_gpu_default = self.backend.device != "cpu" and not (self.settings.cases or self.settings.budget)
@@ -174,7 +173,7 @@ class Search:
         unclaimed = Unclaimed(variants)
         is_crowded = self._is_gpu_default and bool(plan.compiled) and min(lanes, len(variants)) >= _CROWD
         # On a CPU, offsets past 2^31 take seconds each.
-        for_small = 1 / 2 if self.settings.large and large and self._kind == "cpu" else 1
+        for_small = 1 / 2 if self.settings.large and large and self.backend.device == "cpu" else 1
 
         def work(number: int) -> None:
             # A backend that is slow to compile gets more lanes than its share, as others leave their slots.
@@ -238,7 +237,7 @@ class Search:
 
         They come last because those past 2^31 need the memory that busy lanes hold.
         """
-        least = (self.budget or 0) * _LARGE_BUDGET[self._kind]
+        least = (self.budget or 0) * _LARGE_BUDGET[self.backend.device.partition(":")[0]]
         deadline = time.monotonic() + max(seconds, least)
         for each in cases:
             if self.tally.suspects or (left := deadline - time.monotonic()) <= 0:
