@@ -43,6 +43,11 @@ def pytest_runtest_setup(item):
         pytest.skip("needs a GPU")
 
 
+def pytest_runtest_teardown():
+    """One test can leave 40 GB in torch's cache, which the tests in other processes would then lack."""
+    torch.cuda.empty_cache()
+
+
 @pytest.fixture
 def kernel():
     """The target for a function of data/kernels.py."""

@@ -124,8 +124,12 @@ def run_large(
     seconds_left: float,
     tally: Tally,
     count: Callable[[Case, Verdict, Sequence[Case]], None],
+    is_alone: bool = True,
 ) -> float:
-    """Returns the seconds that went on compiling. What there is no memory or time for is left as not checked."""
+    """Returns the seconds that went on compiling. What there is no memory or time for is left as not checked.
+
+    Beside other workers, a copied batch that finds no memory is only noted, to be run again once they have gone.
+    """
     case, space, started = large.case, worker.backend.space, time.monotonic()
     if tally.steers_around(case):
         return 0.0
@@ -133,14 +137,15 @@ def run_large(
         return 0.0
     copies = space.copies(case)
     should_end = False
-    for step, size in [(1, copies)] if case in tally.out_of_memory else enumerate(_sizes(copies)):
+    for step, size in islice(enumerate(_sizes(copies)), case in tally.out_of_memory, None):
         sent, history = _with_copies(large, size), worker.history[-MAX_BEFORE:]
         verdict = worker.run(sent)
         too_slow = size > 1 and not should_end and any(problem.kind == "hang" for problem in verdict.problems)
         if too_slow or (verdict.status == "unverified" and verdict.reason.endswith((NO_MEMORY, KILLED))):
             if step == 1 and not too_slow:
+                if is_alone:
+                    continue
                 tally.out_of_memory.add(case)
-                continue
             break
         if step == 0 and copies > 1 and verdict.status == "passed":
             if verdict.seconds * _PILOT > worker.settings.timeout:

@@ -190,14 +190,15 @@ class Search:
                 ):
                     self._small_cases(lane, budget * for_small)
                 own = [x for x in large if x.variant in lane.variants] if plan.compiled else large[number::lanes]
-                self._large_cases(worker, own, budget - lane.seconds)
+                self._large_cases(worker, own, budget - lane.seconds, is_alone=count == 1)
 
         count = len(variants) if plan.compiled else lanes
         with ThreadPoolExecutor(max(count, 1)) as pool:
             list(pool.map(work, range(count)))
-        if count > 1 and (again := [each for each in large if each.case in self.tally.out_of_memory]):
-            with slots:  # the other lanes' workers may have held the memory that these need
-                self._large_cases(self.worker, again, 0 if self.budget else math.inf)
+        for each in large:
+            if each.case in self.tally.out_of_memory:  # the other lanes' workers may have held what it needs
+                with slots:
+                    self._large_cases(self.worker, [each], 0 if self.budget else math.inf, is_alone=True)
         self._shapes = self._shapes if self.tally.suspects else []  # a gate searches again if those are old
         self._given = list(self.ran)
 
@@ -232,7 +233,7 @@ class Search:
             if not lane.step():
                 return
 
-    def _large_cases(self, worker: Worker, cases: Sequence[Large], seconds: float) -> None:
+    def _large_cases(self, worker: Worker, cases: Sequence[Large], seconds: float, is_alone: bool) -> None:
         """A failure among the small cases is easier to read, so these run only if there is none.
 
         They come last because those past 2^31 need the memory that busy lanes hold.
@@ -242,7 +243,7 @@ class Search:
         for each in cases:
             if self.tally.suspects or (left := deadline - time.monotonic()) <= 0:
                 return
-            deadline += run_large(worker, each, left, self.tally, self.count)
+            deadline += run_large(worker, each, left, self.tally, self.count, is_alone)
 
     def enough(self) -> bool:
         kinds = [suspect.verdict.problems[0].kind for suspect in list(self.tally.suspects)]

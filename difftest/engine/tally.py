@@ -52,7 +52,7 @@ class Tally:
         self.lines: Lines = {}
         """Those that the cases in `passed` reached."""
         self.out_of_memory: set[Case] = set()
-        """Copied batches that found no memory."""
+        """Copied batches that found no memory beside other workers."""
         self.varied = 0
         self.tuning = Tuning()
         self._pace = math.inf

@@ -393,7 +393,7 @@ def test_a_copied_batch_that_found_no_memory_is_sent_once_more_when_the_other_la
 
     search.worker.run = run
     search.run(0, 2, threading.Semaphore(2))
-    assert search.tally.result.far["dense tensors"] and sum(case.batch_copies > 1 for case in sent) == 4
+    assert search.tally.result.far["dense tensors"] and sum(case.batch_copies > 1 for case in sent) == 3
 
 
 @pytest.mark.parametrize("text", ["causal if backward", "Causal if backward", "contiguous if backward"])

@@ -162,6 +162,26 @@ def test_a_case_that_does_not_fit_is_not_checked_and_is_no_failure(monkeypatch):
         pass
 
 
+@pytest.mark.parametrize("fits_alone", [True, False])
+def test_a_case_that_does_not_fit_beside_others_is_cut_only_if_it_does_not_fit_alone(fits_alone):
+    backend = backend_of("attention", "cuda")
+    [dense, _] = (each for each in large_of(backend)[1] if each.shape.fill)
+    tally, whole = Tally(Result(backend="", op="attention"), ()), dense.case.batch_copies
+
+    def shares_sent(fits, is_alone):
+        def run(case):
+            sent.append(round(case.batch_copies / whole, 2))
+            return Verdict("passed") if fits or case.batch_copies < whole else Verdict("unverified", reason=NO_MEMORY)
+
+        sent, worker = [], SimpleNamespace(backend=backend, settings=Settings(), history=[], run=run)
+        run_large(worker, dense, 10, tally, lambda *ended: tally.add(*ended, 0), is_alone)
+        return sent
+
+    assert (shares_sent(fits=False, is_alone=False), tally.result.cases) == ([0.03, 1], 0)
+    assert shares_sent(fits_alone, is_alone=True) == ([1] if fits_alone else [1, 0.55])
+    assert (tally.result.passed, any(tally.result.far.values())) == (1, fits_alone)
+
+
 @pytest.mark.parametrize(("pilot_seconds", "failed"), [(0.01, 1), (0.5, 0)])
 def test_a_copied_batch_that_never_ends_fails_unless_its_pilot_was_slow(pilot_seconds, failed):
     backend = backend_of("attention", "cuda")
