@@ -16,6 +16,8 @@ class Hints:
     """The fields beside the dtype for which nearly any kernel compiles anew."""
     split: Mapping[str, tuple[str, str]] = field(default_factory=dict)
     """A switch that pytest gives an item for each side of -> the names of the sides, off first."""
+    widths: tuple[str, ...] = ()
+    """The numbers of channels, to which a kernel fits its tiles."""
     trial: Mapping[str, Any] = field(default_factory=dict)
     """What further autotuner configurations are tried on: a common dtype and width that compile quickly."""
     reported: tuple[str, ...] = ()

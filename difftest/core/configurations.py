@@ -25,7 +25,7 @@ class Offer:
 def spread(configurations: frozenset[str], seed: int, kernel: str) -> tuple[str, ...]:
     """Each is as unlike those before it as can be, so that a few hold every value and most pairs of values.
 
-    Tiles and warps decide a kernel's layouts, so each setting of those comes once before any comes with other stages.
+    Each tiling comes once before any comes with other stages.
     """
     left = sorted(configurations, key=lambda text: hashlib.sha256(repr((seed, kernel, text)).encode()).digest())
     traits = {text: _traits(text) for text in left}
@@ -37,7 +37,11 @@ def spread(configurations: frozenset[str], seed: int, kernel: str) -> tuple[str,
     return (*order, *left)
 
 
+def tiling(text: str) -> tuple[str, ...]:
+    """A configuration's tiles and warps. With a case's widths, they decide which instructions a kernel compiles to."""
+    return tuple(value for value in text.split(", ") if not value.startswith(_PIPELINING))
+
+
 def _traits(text: str) -> tuple[list[object], ...]:
-    values = text.split(", ")
-    layout = [value for value in values if not value.startswith(_PIPELINING)]
-    return [frozenset(layout)], [*combinations(layout, 2)], [*values], [*combinations(values, 2)]
+    values, tiles = text.split(", "), tiling(text)
+    return [frozenset(tiles)], [*combinations(tiles, 2)], [*values], [*combinations(values, 2)]

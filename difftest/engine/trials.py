@@ -1,13 +1,14 @@
 """After a search, runs autotuner configurations that it did not: one wave on idle cores, or else all of them."""
 
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from queue import Empty, SimpleQueue
 
 from ..core.casefile import MAX_BEFORE
 from ..strategies.case import Case
 from ..strategies.constraints import equals
+from ..strategies.domain import Domain
 from ..strategies.shapes import aimed
 from ..strategies.space import Shape
 from .sampling import draw
@@ -23,28 +24,43 @@ _PASSES = 4
 def one_wave(search: Search, lanes: int, slots: threading.Semaphore) -> None:
     if lanes >= _LEAST_LANES:
         seed = search.tally.result.seed
-        _run(search, search.tally.tuning.together(_cases(search), seed, min(lanes, _MOST_TRIALS)), lanes, slots)
+        _run(search, search.tally.tuning.together(_cases(search, {}), seed, min(lanes, _MOST_TRIALS)), lanes, slots)
 
 
 def all_of_them(search: Search, lanes: int, slots: threading.Semaphore) -> None:
-    tuning, seed = search.tally.tuning, search.tally.result.seed
-    _run(search, tuning.together(_cases(search), seed, None), lanes, slots)
+    """Each configuration at one width, and each tiling at the others: a compiler can get just one such pair wrong."""
+    tuning, seed, names = search.tally.tuning, search.tally.result.seed, search.domain.space.hints.widths
+    usual = _cases(search, {})
+    found = filter(None, (_cases(search, widths) for widths in _widths(search.domain)))
+    by_width = {tuple(cases[0][name] for name in names): cases for cases in found}
+    others = (trial for cases in by_width.values() for trial in tuning.tilings(cases, seed))
+    _run(search, [*tuning.together(usual, seed, None), *others], lanes, slots)
     for _ in range(_PASSES):
         _run(search, list(tuning.singly(seed)), lanes, slots)
 
 
-def _cases(search: Search) -> list[Case]:
-    """Of one variant, as like the operator's `trial` shape as the kernel allows, and with gradients if it has any."""
+def _widths(domain: Domain) -> Iterator[dict[str, int]]:
+    """One for each power of two that a tile may be padded to: in every width, and if it is narrow, in each alone."""
+    hints = domain.space.hints
+    sizes = sorted({size for name in hints.widths for size in domain.pools[name]})
+    for size in {(size - 1).bit_length(): size for size in sizes}.values():
+        yield dict.fromkeys(hints.widths, size)
+        yield from ({name: size} for name in hints.widths if size < hints.trial.get(name, 0))
+
+
+def _cases(search: Search, widths: Mapping[str, int]) -> list[Case]:
+    """Of one variant, as like the `trial` shape with these widths as the kernel allows, with any gradients it has."""
     backend, within, seed = search.backend, search.domain, search.tally.result.seed
     if not search.tally.tuning.summary():
         return []
     gradients = backend.operator.main_gradient in search.tally.result.largest_share
     within = within.narrowed([equals("backward", gradients)]) or within
-    fit = aimed(Shape({**within.space.probe, **within.space.hints.trial}), within, float("inf"))
+    wanted = {**within.space.hints.trial, **widths}
+    fit = aimed(Shape({**within.space.probe, **wanted}), within, float("inf"))
     first = fit and draw(*fit, f"{seed}/trial")
     if not first:
         return []
-    fixed = [equals(name, first[name]) for name in within.space.hints.trial if name in first]
+    fixed = [equals(name, first[name]) for name in wanted if name in first]
     variant = within.narrowed([*backend.variant_limits(first, search.settings), *fixed])
     others = (draw(variant, variant, f"{seed}/trial {number}") for number in range(1, _CASES) if variant)
     return [first, *filter(None, others)]

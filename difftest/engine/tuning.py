@@ -3,7 +3,7 @@
 import hashlib
 import threading
 from collections import defaultdict, deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -11,7 +11,7 @@ from pathlib import Path
 import msgspec
 
 from ..core import files
-from ..core.configurations import spread
+from ..core.configurations import spread, tiling
 from ..core.errors import UsageError
 from ..core.record import Configurations
 from ..core.verdict import Verdict
@@ -84,10 +84,12 @@ class Tuning:
 
     def together(self, cases: Sequence[Case], seed: int, most: int | None) -> list[Trial]:
         """Each gives every kernel a configuration that it has not had, since one compile then tries them all."""
-        left = {name: order for name in self._kernels if (order := self._left(name, seed))}
-        count = max(map(len, left.values()), default=0)
-        turns = range(min(count, most or count) if cases else 0)
-        return [Trial(cases, {name: order[turn % len(order)] for name, order in left.items()}) for turn in turns]
+        return _in_turns(cases, {name: self._left(name, seed) for name in self._kernels})[:most]
+
+    def tilings(self, cases: Sequence[Case], seed: int) -> list[Trial]:
+        """Between them they give every kernel each of its tilings, whatever it has had on other cases."""
+        orders = {name: spread(frozenset(each.offered), seed, name) for name, each in self._kernels.items()}
+        return _in_turns(cases, {name: [*{tiling(x): x for x in order}.values()] for name, order in orders.items()})
 
     def singly(self, seed: int) -> Iterator[Trial]:
         """For each configuration that is still left, cases that are known to offer it."""
@@ -119,6 +121,11 @@ class Tuning:
     def _left(self, name: str, seed: int) -> tuple[str, ...]:
         kernel = self._kernels[name]
         return spread(frozenset(kernel.usable - kernel.tried - self._earlier(name)), seed, name)
+
+
+def _in_turns(cases: Sequence[Case], orders: Mapping[str, Sequence[str]]) -> list[Trial]:
+    turns = range(max(map(len, orders.values()), default=0) if cases else 0)
+    return [Trial(cases, {name: order[n % len(order)] for name, order in orders.items() if order}) for n in turns]
 
 
 def state_path(out: Path, *facts: object) -> Path:

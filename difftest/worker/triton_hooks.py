@@ -12,7 +12,7 @@ from functools import cache
 from importlib import import_module
 from typing import Any
 
-from ..core.configurations import Offer, spread
+from ..core.configurations import Offer, spread, tiling
 from .choice import OTHER_THAN, Choice
 from .interpreter import failed_static_assert, watch_interpreter
 
@@ -136,6 +136,7 @@ class TritonHooks:
             order = spread(new, choice.seed, name)
             start = choice.rank % len(order)
             allowed = [texts[text] for text in (*order[start:], *order[:start], *sorted(usable - new))]
+        allowed = sorted(allowed, key=lambda each: tiling(str(each)) != tiling(pin)) if pin else allowed
         yield from ([config] for config in sorted(allowed, key=lambda each: (tuner, choice, each) in self._unfit))
 
 

@@ -97,6 +97,7 @@ KDA = Space(
     hints=Hints(
         planned_first=("seqlen",),
         compiled=("head_dim",),
+        widths=("head_dim", "head_dim_v"),
         trial={"dtype": "bfloat16", "head_dim": 64, "head_dim_v": 64, "v_heads": 2, "heads": 2},
         reported=("seqlen", "v_heads", "head_dim", "head_dim_v"),
         split={"varlen": ("dense", "ragged")},

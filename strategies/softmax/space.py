@@ -98,6 +98,7 @@ def _leave_out(case: Case, needs: Sequence[str], cures: Mapping[str, Case]) -> s
 _HINTS = Hints(
     planned_first=("seqlen_k", "seqlen_q", "lengths", "queries", "key tiles"),
     compiled=("head_dim",),
+    widths=("head_dim", "head_dim_v"),
     trial={"dtype": "bfloat16", "head_dim": 64, "head_dim_v": 64},
     reported=("seqlen_q", "seqlen_k", "heads", "head_dim"),
     split={"causal": ("full", "causal")},

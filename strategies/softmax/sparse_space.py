@@ -99,6 +99,7 @@ SPARSE = Space(
     hints=Hints(
         planned_first=("topk", "queries", "seqlen_k", "enough keys"),
         compiled=("head_dim",),
+        widths=("head_dim", "head_dim_v"),
         counts=("heads",),
         incidental=DENSE.hints.incidental,
         signed=("shift",),

@@ -131,6 +131,16 @@ def test_a_configuration_that_one_width_refuses_is_tried_at_the_others():
     assert tuning.summary()["kernel"].usable == ["small"]
 
 
+def test_a_pinned_configuration_that_does_not_fit_gives_way_to_its_tiling_with_fewer_stages(tile):
+    class Staged(Launcher):
+        def run(self, length, TILE, num_stages, **_):
+            return super().run(length, TILE * num_stages)
+
+    hooks, configs = TritonHooks(), [triton.Config({"TILE": n}, num_stages=s) for n in (32, 128) for s in (1, 3)]
+    hooks.begin({"tile_kernel": str(configs[-1])}, FIRST)
+    assert triton.autotune(configs, [])(Staged()).run(1) == 128
+
+
 def test_a_kernel_of_which_no_configuration_fits_still_raises(tile):
     with pytest.raises(triton.OutOfResources):
         tile(2000, FIRST, tiles=(1024, 512))
@@ -159,6 +169,17 @@ def tiled(p, TILE: constexpr):
 
 def many(q, k, v):
     return one_key(q, v, tiled[(1,)])[0]
+
+@triton.autotune([triton.Config({}, num_warps=w, num_stages=s) for w in (2, 4, 8) for s in (1, 2)], [])
+@triton.jit
+def warped(p):
+    store(p, 1.0)
+
+def logged(q, k, v):
+    out, _ = one_key(q, v, warped[(1,)])
+    with open("launches", "a") as log:
+        print(warped.best_config.num_warps, q.shape[3], v.shape[3], file=log)
+    return out
 
 @triton.jit
 def on_a_gpu_only(p):
@@ -218,6 +239,14 @@ def test_later_runs_go_on_to_other_configurations_and_one_flag_tries_them_all(ch
     assert second["earlier"] == seeded["tried"] and not {*second["tried"]} & {*seeded["tried"]}
     whole, shown = tried("--all-configs")
     assert len(whole["tried"]) == 12 and "PASSED" in shown
+
+
+@pytest.mark.slow
+def test_all_configs_tries_each_tiling_at_each_width_and_at_lopsided_ones(check):
+    assert check("logged", "--where", "head_dim_v>0", "--mode", "fwd", "--all-configs")["status"] == "passed"
+    widths = [(size, size) for size in (16, 32, 64, 128, 256)] + [(16, 64), (32, 64), (64, 16), (64, 32)]
+    wanted = {f"{warps} {keys} {values}" for warps in (2, 4, 8) for keys, values in widths}
+    assert wanted <= {*Path("launches").read_text().splitlines()}
 
 
 @pytest.mark.slow

@@ -57,6 +57,8 @@ def space_for(outline: Outline, work: Callable[[Any], float]) -> Space:
     specs = (*outline.inputs.values(), *outline.outputs.values())
     others = tuple(name for name in sizes if name not in outline.positions and name != COUNT)
     listed = tuple(name for name in others if isinstance(outline.sizes[name], tuple))
+    last_axes = {spec.axes[-1].field for spec in specs if len(spec.axes) > 1}
+    widths = tuple(name for name in others if name in last_axes and sizes[name].values[-1] > 64)
 
     def elements(case: Case) -> int:
         return max(math.prod(outline.shape(spec, case)) for spec in specs)
@@ -102,6 +104,8 @@ def space_for(outline: Outline, work: Callable[[Any], float]) -> Space:
         hints=Hints(
             planned_first=outline.positions,
             compiled=listed,
+            widths=widths,
+            trial=dict.fromkeys(widths, 64),
             cpu_sizes={name: (near(128, 64, 2)[name], near(32, 32, 1)[name]) for name in sizes},
         ),
     )
