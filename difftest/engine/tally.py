@@ -135,7 +135,7 @@ class Tally:
         if verdict.seconds and (cost := space.cost(case)):
             self._pace = min(self._pace, verdict.seconds / cost)
         if verdict.offers:
-            self.tuning.add(case, verdict, is_example=not space.is_far(case))
+            self.tuning.add(case, verdict, space.is_far(case))
 
     def _note_asked(self, case: Case, ending: str) -> None:
         for each in self.asked:

@@ -3,14 +3,17 @@
 import threading
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from queue import Empty, SimpleQueue
 
 from ..core.casefile import MAX_BEFORE
+from ..core.verdict import NO_MEMORY
 from ..strategies.case import Case
 from ..strategies.constraints import equals
 from ..strategies.domain import Domain
 from ..strategies.shapes import aimed
 from ..strategies.space import Shape
+from ..worker.client import Worker
 from .sampling import draw
 from .search import Search
 from .tuning import Trial
@@ -67,23 +70,34 @@ def _cases(search: Search, widths: Mapping[str, int]) -> list[Case]:
 
 
 def _run(search: Search, trials: Sequence[Trial], lanes: int, slots: threading.Semaphore) -> None:
+    """Those that find no memory beside the other lanes run again alone."""
     left: SimpleQueue[Trial] = SimpleQueue()
     for trial in trials:
         left.put(trial)
+    lanes, cramped = min(lanes, len(trials)), list[Trial]()
 
     def lane(_: int) -> None:
-        with slots, search.worker.sibling() as worker:
+        with slots, search.worker.sibling() as worker, suppress(Empty):
             while not search.tally.suspects:
-                try:
-                    trial = left.get_nowait()
-                except Empty:
-                    return
-                for case in trial.cases:
-                    if not search.tally.steers_around(case):
-                        history = worker.history[-MAX_BEFORE:]
-                        search.count(case, verdict := worker.run(case, tuning=trial.tuning), history)
-                        if search.tally.without_known(case, verdict).problems:
-                            break
+                if rest := _try(search, worker, left.get_nowait(), is_alone=lanes == 1):
+                    cramped.append(rest)
 
-    with ThreadPoolExecutor(lanes) as pool:
-        list(pool.map(lane, range(min(lanes, len(trials)))))
+    with ThreadPoolExecutor(max(lanes, 1)) as pool:
+        list(pool.map(lane, range(lanes)))
+    if cramped:
+        _run(search, cramped, 1, slots)
+
+
+def _try(search: Search, worker: Worker, trial: Trial, is_alone: bool) -> Trial | None:
+    """Returns what is left of it for want of memory."""
+    for number, case in enumerate(trial.cases):
+        if search.tally.steers_around(case):
+            continue
+        history = worker.history[-MAX_BEFORE:]
+        verdict = worker.run(case, tuning=trial.tuning)
+        if verdict.reason == NO_MEMORY and not is_alone:
+            return Trial(trial.cases[number:], trial.tuning)
+        search.count(case, verdict, history)
+        if search.tally.without_known(case, verdict).problems:
+            break
+    return None

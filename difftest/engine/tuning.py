@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import NamedTuple
 
 import msgspec
 
@@ -27,6 +28,13 @@ _Examples = deque[tuple[Case, dict[str, str]]]
 """The last cases that passed, with the configurations that they had."""
 
 
+class _Place(NamedTuple):
+    widths: _Widths
+    offered: tuple[str, ...]
+    """What pruning has left there."""
+    is_far: bool
+
+
 @dataclass(frozen=True)
 class Trial:
     cases: Sequence[Case]
@@ -36,23 +44,26 @@ class Trial:
 @dataclass
 class _Kernel:
     source: str = ""
-    examples: dict[tuple[_Widths, tuple[str, ...]], _Examples] = field(default_factory=dict)
-    """For each width, and each list that pruning has left it."""
+    examples: dict[_Place, _Examples] = field(default_factory=dict)
     tried: set[str] = field(default_factory=set)
     unfit: set[tuple[_Widths, str]] = field(default_factory=set)
 
     @property
     def offered(self) -> set[str]:
-        return {text for _, offered in self.examples for text in offered}
+        return {text for place in self.examples for text in place.offered}
 
     @property
     def usable(self) -> set[str]:
         return {text for text in self.offered if self.places(text)} | self.tried
 
     def places(self, text: str) -> list[_Examples]:
-        """Where it may still fit. One that neither the narrowest nor the widest case can use is ruled out."""
-        keys = sorted(key for key in self.examples if text in key[1])
-        return [self.examples[key] for key in (keys[0], keys[-1]) if (key[0], text) not in self.unfit]
+        """Where it may still fit. One that neither the narrowest nor the widest case can use is ruled out.
+
+        A case past 2^31 may need the whole GPU, so it serves only if no other offers the configuration.
+        """
+        found = sorted(place for place in self.examples if text in place.offered)
+        found = [place for place in found if not place.is_far] or found
+        return [self.examples[place] for place in (found[0], found[-1]) if (place.widths, text) not in self.unfit]
 
 
 class Tuning:
@@ -61,7 +72,7 @@ class Tuning:
         self._kernels: dict[str, _Kernel] = defaultdict(_Kernel)
         self._lock = threading.Lock()
 
-    def add(self, case: Case, verdict: Verdict, is_example: bool) -> None:
+    def add(self, case: Case, verdict: Verdict, is_far: bool) -> None:
         """Of a case that passed."""
         widths = tuple(case[name] for name in space_of(case.op).hints.compiled)
         with self._lock:
@@ -70,9 +81,8 @@ class Tuning:
                 kernel.source = offer.source
                 kernel.unfit |= {(widths, text) for text in offer.unfit}
                 kernel.tried.update(filter(None, [verdict.tuning.get(name)]))
-                examples = kernel.examples.setdefault((widths, offer.configurations), deque(maxlen=_EXAMPLES))
-                if is_example or not examples:
-                    examples.append((case, verdict.tuning))
+                place = _Place(widths, offer.configurations, is_far)
+                kernel.examples.setdefault(place, deque(maxlen=_EXAMPLES)).append((case, verdict.tuning))
 
     def summary(self) -> dict[str, Configurations]:
         return {

@@ -123,12 +123,21 @@ def test_a_configuration_that_one_width_refuses_is_tried_at_the_others():
     def passes(head_dim, *unfit):
         offers = {"kernel": Offer("", ("small", "large"), frozenset(unfit))}
         case = Case({"op": "attention", "head_dim": head_dim})
-        tuning.add(case, Verdict("passed", tuning={"kernel": "small"}, offers=offers), is_example=True)
+        tuning.add(case, Verdict("passed", tuning={"kernel": "small"}, offers=offers), is_far=False)
         return [trial.cases[-1].head_dim for trial in tuning.singly(0)]
 
     passes(32), passes(128)
     assert [passes(64, "large"), passes(32, "large"), passes(128, "large")] == [[32], [128], []]
     assert tuning.summary()["kernel"].usable == ["small"]
+
+
+def test_a_case_past_2_to_the_31_tries_only_what_no_other_case_offers():
+    tuning = Tuning()
+    for head_dim, offered, is_far in ((32, ("any", "rare"), True), (64, ("any",), False), (64, ("any",), True)):
+        case = Case({"op": "attention", "head_dim": head_dim, "batch_copies": 1 + is_far})
+        tuning.add(case, Verdict("passed", offers={"kernel": Offer("", offered)}), is_far)
+    copies = {trial.tuning["kernel"]: [case.batch_copies for case in trial.cases] for trial in tuning.singly(0)}
+    assert copies == {"any": [1], "rare": [2]}
 
 
 def test_a_pinned_configuration_that_does_not_fit_gives_way_to_its_tiling_with_fewer_stages(tile):
