@@ -20,6 +20,8 @@ from .tuning import Trial
 
 _LEAST_LANES, _MOST_TRIALS = 4, 8
 _CASES = 6
+_DEARER = 32
+"""Than at the usual width. A defined operator may allow widths whose product no memory holds."""
 _PASSES = 4
 """A configuration may not fit a case, or may lead to a kernel that no case had launched."""
 
@@ -32,14 +34,19 @@ def one_wave(search: Search, lanes: int, slots: threading.Semaphore) -> None:
 
 def all_of_them(search: Search, lanes: int, slots: threading.Semaphore) -> None:
     """Each configuration at one width, and each tiling at the others: a compiler can get just one such pair wrong."""
-    tuning, seed, names = search.tally.tuning, search.tally.result.seed, search.domain.space.hints.widths
-    usual = _cases(search, {})
-    found = filter(None, (_cases(search, widths) for widths in _widths(search.domain)))
-    by_width = {tuple(cases[0][name] for name in names): cases for cases in found}
-    others = (trial for cases in by_width.values() for trial in tuning.tilings(cases, seed))
+    tuning, seed, usual = search.tally.tuning, search.tally.result.seed, _cases(search, {})
+    others = (trial for cases in _at_each_width(search, usual) for trial in tuning.tilings(cases, seed))
     _run(search, [*tuning.together(usual, seed, None), *others], lanes, slots)
     for _ in range(_PASSES):
         _run(search, list(tuning.singly(seed)), lanes, slots)
+
+
+def _at_each_width(search: Search, usual: Sequence[Case]) -> list[list[Case]]:
+    space = search.domain.space
+    most = _DEARER * space.cost(usual[0]) if usual else 0
+    found = filter(None, (_cases(search, widths) for widths in _widths(search.domain)))
+    distinct = {tuple(cases[0][name] for name in space.hints.widths): cases for cases in found}
+    return [cases for cases in distinct.values() if space.cost(cases[0]) <= most]
 
 
 def _widths(domain: Domain) -> Iterator[dict[str, int]]:

@@ -6,6 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 
+import difftest
 from difftest.core.backend import Backend
 from difftest.core.configurations import Offer
 from difftest.core.declare import Declaration
@@ -43,3 +44,25 @@ def test_a_trial_that_finds_no_memory_beside_others_runs_again_alone(fits_alone)
     result, tried = search.tally.result, search.tally.tuning.summary()["kernel"].tried
     assert (len(started), result.cases) == (5, 1 + 4 * 6)
     assert (tried, result.unverified) == ((["a", "b", "c", "d"], 0) if fits_alone else ([], 24))
+
+
+@difftest.operator(
+    sizes={"tokens": range(1, 4097), "wide_in": range(16, 2**15 + 1, 16), "wide_out": range(16, 2**15 + 1, 16)},
+    inputs={"x": "tokens wide_in", "weight": "wide_in wide_out"},
+    outputs={"out": "tokens wide_out"},
+)
+def projection(x, weight):
+    return x @ weight
+
+
+@pytest.mark.parametrize(
+    ("op", "least", "most"),
+    [("kda", 256, 256), ("gla", 256, 256), ("dplr", 256, 256), ("mla_decode", 576, 576), ("projection", 128, 1024)],
+)
+def test_tilings_are_tried_up_to_the_widest_width_that_is_affordable(op, least, most):
+    settings, backend = Settings(), Backend("kernel", op, Declaration(), (), (), "cuda", None, {})
+    worker = SimpleNamespace(backend=backend, settings=settings)
+    search = Search(worker, backend.domain(settings), Tally(Result(backend="", op=op), ()), print)
+    search.count(search.domain.nearest({}), Verdict("passed", offers={"kernel": Offer("", ("a",))}), ())
+    found = trials._at_each_width(search, trials._cases(search, {}))
+    assert least <= max(cases[0][name] for cases in found for name in backend.space.hints.widths) <= most
