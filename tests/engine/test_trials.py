@@ -16,6 +16,7 @@ from difftest.core.verdict import NO_MEMORY, Verdict
 from difftest.engine import trials
 from difftest.engine.search import Search
 from difftest.engine.tally import Tally
+from difftest.operators import OPERATORS
 
 
 @pytest.mark.parametrize("fits_alone", [True, False])
@@ -46,20 +47,27 @@ def test_a_trial_that_finds_no_memory_beside_others_runs_again_alone(fits_alone)
     assert (tried, result.unverified) == ((["a", "b", "c", "d"], 0) if fits_alone else ([], 24))
 
 
-@difftest.operator(
-    sizes={"tokens": range(1, 4097), "wide_in": range(16, 2**15 + 1, 16), "wide_out": range(16, 2**15 + 1, 16)},
-    inputs={"x": "tokens wide_in", "weight": "wide_in wide_out"},
-    outputs={"out": "tokens wide_out"},
-)
-def projection(x, weight):
-    return x @ weight
+@pytest.fixture
+def projection():
+    wide = range(16, 2**15 + 1, 16)
+
+    @difftest.operator(
+        sizes={"tokens": range(1, 4097), "wide_in": wide, "wide_out": wide},
+        inputs={"x": "tokens wide_in", "weight": "wide_in wide_out"},
+        outputs={"out": "tokens wide_out"},
+    )
+    def projection(x, weight):
+        return x @ weight
+
+    yield
+    del OPERATORS["projection"]
 
 
 @pytest.mark.parametrize(
     ("op", "least", "most"),
     [("kda", 256, 256), ("gla", 256, 256), ("dplr", 256, 256), ("mla_decode", 576, 576), ("projection", 128, 1024)],
 )
-def test_tilings_are_tried_up_to_the_widest_width_that_is_affordable(op, least, most):
+def test_tilings_are_tried_up_to_the_widest_width_that_is_affordable(projection, op, least, most):
     settings, backend = Settings(), Backend("kernel", op, Declaration(), (), (), "cuda", None, {})
     worker = SimpleNamespace(backend=backend, settings=settings)
     search = Search(worker, backend.domain(settings), Tally(Result(backend="", op=op), ()), print)
