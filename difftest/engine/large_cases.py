@@ -124,7 +124,7 @@ def run_large(
     seconds_left: float,
     tally: Tally,
     count: Callable[[Case, Verdict, Sequence[Case]], None],
-    is_alone: bool = True,
+    is_alone: bool,
 ) -> float:
     """Returns the seconds that went on compiling. What there is no memory or time for is left as not checked.
 
@@ -137,7 +137,8 @@ def run_large(
         return 0.0
     copies = space.copies(case)
     should_end = False
-    for step, size in islice(enumerate(_sizes(copies)), case in tally.out_of_memory, None):
+    first = 1 if case in tally.out_of_memory else 0  # its pilot has passed
+    for step, size in enumerate(_sizes(copies)[first:], first):
         sent, history = _with_copies(large, size), worker.history[-MAX_BEFORE:]
         verdict = worker.run(sent)
         too_slow = size > 1 and not should_end and any(problem.kind == "hang" for problem in verdict.problems)

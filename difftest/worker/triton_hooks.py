@@ -136,7 +136,8 @@ class TritonHooks:
             order = spread(new, choice.seed, name)
             start = choice.rank % len(order)
             allowed = [texts[text] for text in (*order[start:], *order[:start], *sorted(usable - new))]
-        allowed = sorted(allowed, key=lambda each: tiling(str(each)) != tiling(pin)) if pin else allowed
+        if pin:  # if it does not fit, its tiles and warps may with other stages
+            allowed = sorted(allowed, key=lambda each: tiling(str(each)) != tiling(pin))
         yield from ([config] for config in sorted(allowed, key=lambda each: (tuner, choice, each) in self._unfit))
 
 

@@ -151,7 +151,7 @@ def test_a_case_that_does_not_fit_is_not_checked_and_is_no_failure(monkeypatch):
         )
 
     worker = SimpleNamespace(backend=backend, settings=Settings(), history=[], run=run, stop=threading.Event())
-    run_large(worker, dense, 10, tally, lambda case, verdict, history: tally.add(case, verdict, history, 0))
+    run_large(worker, dense, 10, tally, lambda *ended: tally.add(*ended, 0), is_alone=True)
     assert sent[0] < sent[2] < sent[1] and (tally.result.passed, tally.result.unverified) == (1, 0)
     assert "offsets past 2^31" in reach.gaps(tally.result)
     monkeypatch.setattr(room, "_available", lambda: 2**32)
@@ -189,7 +189,7 @@ def test_a_copied_batch_that_never_ends_fails_unless_its_pilot_was_slow(pilot_se
     tally = Tally(Result(backend="", op="attention"), ())
     verdicts = [Verdict("passed", seconds=pilot_seconds), Verdict("failed", [Problem("hang", "it did not end")])]
     worker = SimpleNamespace(backend=backend, settings=Settings(), history=[], run=lambda _: verdicts.pop(0))
-    run_large(worker, dense, 10, tally, lambda case, verdict, history: tally.add(case, verdict, history, 0))
+    run_large(worker, dense, 10, tally, lambda *ended: tally.add(*ended, 0), is_alone=True)
     assert (tally.result.failed, verdicts) == (failed, [])
 
 
