@@ -241,6 +241,8 @@ class Tally:
             yield f"that {GUARDS[name]} (guard `{name}` skipped)"
         for name, reasons in self._unguarded.items():
             yield f"that {GUARDS[name]} (guard `{name}`, in {reasons.total()} cases: {reasons.most_common(1)[0][0]})"
+        if result.configurations and not settings.all_configs:
+            yield "each autotuner configuration at other widths than it was drawn with (--all-configs)"
         yield from unreached(result)
 
 

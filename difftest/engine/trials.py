@@ -46,7 +46,10 @@ def _at_each_width(search: Search, usual: Sequence[Case]) -> list[list[Case]]:
     most = _DEARER * space.cost(usual[0]) if usual else 0
     found = filter(None, (_cases(search, widths) for widths in _widths(search.domain)))
     distinct = {tuple(cases[0][name] for name in space.hints.widths): cases for cases in found}
-    return [cases for cases in distinct.values() if space.cost(cases[0]) <= most]
+    if costly := [widths for widths, cases in distinct.items() if space.cost(cases[0]) > most]:
+        least = ", ".join(f"{name} {size}" for name, size in zip(space.hints.widths, min(costly), strict=True))
+        search.tally.result.not_checked.append(f"each autotuner configuration at widths from {least} up (too costly)")
+    return [cases for widths, cases in distinct.items() if widths not in costly]
 
 
 def _widths(domain: Domain) -> Iterator[dict[str, int]]:

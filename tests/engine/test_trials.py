@@ -74,3 +74,4 @@ def test_tilings_are_tried_up_to_the_widest_width_that_is_affordable(projection,
     search.count(search.domain.nearest({}), Verdict("passed", offers={"kernel": Offer("", ("a",))}), ())
     found = trials._at_each_width(search, trials._cases(search, {}))
     assert least <= max(cases[0][name] for cases in found for name in backend.space.hints.widths) <= most
+    assert ["too costly" in gap for gap in search.tally.result.not_checked] == [True] * (op == "projection")

@@ -252,7 +252,11 @@ def test_later_runs_go_on_to_other_configurations_and_one_flag_tries_them_all(ch
 
 @pytest.mark.slow
 def test_all_configs_tries_each_tiling_at_each_width_and_at_lopsided_ones(check):
-    assert check("logged", "--where", "head_dim_v>0", "--mode", "fwd", "--all-configs")["status"] == "passed"
+    flags = "--where", "head_dim_v>0", "--mode", "fwd"
+    assert "autotuner configuration at other widths" in str(check("logged", *flags)["not_checked"])
+    Path("launches").unlink()
+    whole = check("logged", *flags, "--all-configs")
+    assert whole["status"] == "passed" and "autotuner" not in str(whole["not_checked"])
     widths = [(size, size) for size in (16, 32, 64, 128, 256)] + [(16, 64), (32, 64), (64, 16), (64, 32)]
     wanted = {f"{warps} {keys} {values}" for warps in (2, 4, 8) for keys, values in widths}
     assert wanted <= {*Path("launches").read_text().splitlines()}
